@@ -1,0 +1,3 @@
+//! A KV-cache-aware router for LLM inference.
+
+fn main() {}

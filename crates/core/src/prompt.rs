@@ -1,0 +1,133 @@
+//! A prompt as routing sees it: a length and block hashes, never text or token ids.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::{BlockHash, BlockSize, EngineKind, Namespace, hash_blocks};
+
+/// How a worker turns a request into blocks. Engines render chats differently and choose their own
+/// block size, so one request can look different to the workers of one pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Layout {
+    engine: EngineKind,
+    block_size: BlockSize,
+}
+
+impl Layout {
+    /// `engine`'s rendering, cut into blocks of `block_size`.
+    pub const fn new(engine: EngineKind, block_size: BlockSize) -> Self {
+        Self { engine, block_size }
+    }
+
+    /// Whose rendering rules apply.
+    pub const fn engine(self) -> EngineKind {
+        self.engine
+    }
+
+    /// The size of a block.
+    pub const fn block_size(self) -> BlockSize {
+        self.block_size
+    }
+}
+
+/// How closely a [`View`] follows what the engine will see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fidelity {
+    /// The engine's own tokens, all of them.
+    Exact,
+    /// The engine's own tokens up to a point, such as the first image. The length is an estimate.
+    Prefix,
+    /// Hashes of the text. They match other requests' text, but never an engine's events.
+    Text,
+}
+
+/// A prompt under one [`Layout`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct View {
+    layout: Layout,
+    tokens: u32,
+    hashes: Arc<[BlockHash]>,
+    fidelity: Fidelity,
+}
+
+impl View {
+    /// A prompt of `tokens` tokens whose leading full blocks have `hashes`. A length too short for
+    /// the hashes is raised to fit them.
+    pub fn new(
+        layout: Layout,
+        tokens: u32,
+        hashes: impl Into<Arc<[BlockHash]>>,
+        fidelity: Fidelity,
+    ) -> Self {
+        let hashes = hashes.into();
+        let hashed = saturate(hashes.len()).saturating_mul(layout.block_size.get());
+        Self { layout, tokens: tokens.max(hashed), hashes, fidelity }
+    }
+
+    /// The exact view of `token_ids`.
+    pub fn of_tokens(layout: Layout, token_ids: &[u32], namespace: Namespace) -> Self {
+        let hashes = hash_blocks(token_ids, layout.block_size, namespace);
+        Self::new(layout, saturate(token_ids.len()), hashes, Fidelity::Exact)
+    }
+
+    /// The layout that it was made for.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The prompt's length in tokens.
+    pub fn tokens(&self) -> u32 {
+        self.tokens
+    }
+
+    /// The chained hashes of its leading full blocks.
+    pub fn hashes(&self) -> &Arc<[BlockHash]> {
+        &self.hashes
+    }
+
+    /// How far the hashes and the length can be trusted.
+    pub fn fidelity(&self) -> Fidelity {
+        self.fidelity
+    }
+}
+
+fn saturate(count: usize) -> u32 {
+    u32::try_from(count).unwrap_or(u32::MAX)
+}
+
+/// A prompt under each layout in a pool, which is nearly always one. Cheap to clone.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Prompt {
+    views: SmallVec<[View; 1]>,
+}
+
+impl Prompt {
+    /// Every view.
+    pub fn views(&self) -> &[View] {
+        &self.views
+    }
+
+    /// The view for workers with `layout`.
+    pub fn view(&self, layout: Layout) -> Option<&View> {
+        self.views.iter().find(|view| view.layout == layout)
+    }
+
+    /// Its length in tokens under its first view, or 0 without one.
+    pub fn tokens(&self) -> u32 {
+        self.views.first().map_or(0, View::tokens)
+    }
+}
+
+impl From<View> for Prompt {
+    fn from(view: View) -> Self {
+        Self { views: SmallVec::from_buf([view]) }
+    }
+}
+
+impl FromIterator<View> for Prompt {
+    fn from_iter<I: IntoIterator<Item = View>>(views: I) -> Self {
+        Self { views: views.into_iter().collect() }
+    }
+}

@@ -1,0 +1,1 @@
+//! HTTP to vLLM, SGLang and llama.cpp: discovery, health, dialects and streams.

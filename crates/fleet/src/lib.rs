@@ -1,0 +1,1 @@
+//! Which LLM workers exist, their health and their problems.

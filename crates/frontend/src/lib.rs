@@ -1,0 +1,1 @@
+//! The OpenAI and admin APIs of the Warmlane router.

@@ -1,0 +1,1 @@
+//! The life of a routed LLM request: dispatch, retry, prefill then decode, release.

@@ -1,0 +1,1 @@
+//! Finds which worker holds how much of a prompt's prefix in its KV cache.

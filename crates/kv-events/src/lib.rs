@@ -1,0 +1,1 @@
+//! Follows the KV-cache events of vLLM and SGLang.

@@ -1,0 +1,1 @@
+//! Exact books of what each LLM worker is busy with.

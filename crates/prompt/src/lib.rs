@@ -1,0 +1,1 @@
+//! Turns an OpenAI request into the token ids that the engine will see.

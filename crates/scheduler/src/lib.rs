@@ -1,0 +1,1 @@
+//! Queues LLM requests, and selects and books a worker in one step.

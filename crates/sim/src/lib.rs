@@ -1,0 +1,1 @@
+//! A model of an LLM engine, served over real sockets or run on virtual time.

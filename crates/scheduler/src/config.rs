@@ -1,0 +1,113 @@
+//! The settings of a pool, its queue and its members.
+
+use std::time::Duration;
+
+use warmlane_core::{Layout, PoolRole, Target};
+use warmlane_selector::QueueOrder;
+
+/// How a pool works.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PoolConfig {
+    /// The part of a request that its members serve.
+    pub role: PoolRole,
+    /// Count generated tokens as active blocks.
+    pub track_output_blocks: bool,
+    /// Score a routed prefix as cached before events confirm it. `None` leaves it to the policy.
+    pub predict: Option<bool>,
+    /// Seeds the breaking of ties. Random unless set, so that replicas do not move in lockstep.
+    pub seed: u64,
+    /// When requests wait, and in which order.
+    pub queue: QueueConfig,
+}
+
+impl PoolConfig {
+    /// The defaults for a pool of `role`.
+    pub fn new(role: PoolRole) -> Self {
+        Self {
+            role,
+            track_output_blocks: false,
+            predict: None,
+            seed: fastrand::u64(..),
+            queue: QueueConfig::default(),
+        }
+    }
+}
+
+/// When a worker is busy, and how requests wait for one. An idle worker is never busy.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct QueueConfig {
+    /// The order within a priority and class. `None` leaves it to the policy.
+    pub order: Option<QueueOrder>,
+    /// A worker that runs this many requests is busy.
+    pub max_concurrency: Option<u32>,
+    /// A worker with this much prefill booked is busy.
+    pub busy_prefill_tokens: Option<u64>,
+    /// A worker whose running requests fill this part of its KV cache is busy, if its size is known.
+    pub busy_kv_fraction: Option<f64>,
+    /// The most requests that may wait.
+    pub max_depth: usize,
+    /// The most prompt tokens that may wait.
+    pub max_tokens: u64,
+    /// The longest that a request may wait.
+    pub max_wait: Duration,
+    /// Classes and their weights, by which they share the uncached tokens that leave the queue.
+    /// Requests of no listed class belong to `default`, whose weight is 1 unless it is listed.
+    pub classes: Vec<(String, u32)>,
+}
+
+impl Default for QueueConfig {
+    fn default() -> Self {
+        Self {
+            order: None,
+            max_concurrency: None,
+            busy_prefill_tokens: None,
+            busy_kv_fraction: None,
+            max_depth: 4096,
+            max_tokens: 64 << 20,
+            max_wait: Duration::from_secs(60),
+            classes: Vec::new(),
+        }
+    }
+}
+
+/// One data-parallel rank of a worker, as a pool needs to know it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Member {
+    /// Its name.
+    pub target: Target,
+    /// How it cuts a request into blocks.
+    pub layout: Layout,
+    /// The size of its GPU cache.
+    pub capacity_tokens: Option<u64>,
+    /// How the pool learns what it has cached.
+    pub knowledge: Knowledge,
+}
+
+impl Member {
+    /// The size of cache that is assumed when a member's routed prompts have to be remembered and
+    /// its `capacity_tokens` is unknown.
+    pub const ASSUMED_CAPACITY_TOKENS: u64 = 1 << 19;
+
+    /// A member that publishes events, with a cache of unknown size.
+    pub fn new(target: Target, layout: Layout) -> Self {
+        Self { target, layout, capacity_tokens: None, knowledge: Knowledge::Events }
+    }
+
+    pub(crate) fn block_size(&self) -> u32 {
+        self.layout.block_size().get()
+    }
+}
+
+/// How a pool learns what a member has cached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Knowledge {
+    /// From its events.
+    Events,
+    /// From events that have gaps or orphans, and from the prompts that it was sent.
+    Patchy,
+    /// From the prompts that it was sent.
+    Approximate,
+}

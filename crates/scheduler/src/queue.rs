@@ -1,0 +1,178 @@
+//! Waiting requests, in order: by priority, then by each class's share, then by rank.
+//!
+//! Requests that may use the same workers wait in one lane, so a lane whose workers are busy is
+//! passed over in one step, and blocks nobody.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use warmlane_selector::Filter;
+
+use crate::{Ask, Bound, QueueConfig};
+
+const DEFAULT_CLASS: &str = "default";
+
+/// Names a request while it waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(u64);
+
+#[derive(Debug)]
+pub(crate) struct Waiter {
+    pub(crate) ask: Ask,
+    pub(crate) since: Duration,
+    /// The lowest goes first.
+    rank: Duration,
+    deadline: Duration,
+    lane: Lane,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Lane {
+    class: usize,
+    filter: Filter,
+}
+
+/// The requests of one priority. Classes share by start-time fair queueing: each has a clock that
+/// runs by its tokens over its weight, and the one furthest behind goes next.
+#[derive(Debug)]
+struct Level {
+    lanes: BTreeMap<Lane, BTreeSet<(Duration, Ticket)>>,
+    class_clocks: Vec<f64>,
+    /// Where the last request served began. A class that was away comes back here, without credit.
+    clock: f64,
+}
+
+impl Level {
+    fn start(&self, class: usize) -> f64 {
+        self.class_clocks[class].max(self.clock)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Queue {
+    classes: Vec<(String, u32)>,
+    default_class: usize,
+    waiters: HashMap<Ticket, Waiter>,
+    levels: BTreeMap<Reverse<i32>, Level>,
+    deadlines: BTreeSet<(Duration, Ticket)>,
+    tokens: u64,
+    issued: u64,
+}
+
+impl Queue {
+    pub(crate) fn new(config: &QueueConfig) -> Self {
+        let mut classes = config.classes.clone();
+        let listed = classes.iter().position(|(name, _)| name == DEFAULT_CLASS);
+        let default_class = listed.unwrap_or_else(|| {
+            classes.push((DEFAULT_CLASS.to_owned(), 1));
+            classes.len() - 1
+        });
+        Self {
+            classes,
+            default_class,
+            waiters: HashMap::default(),
+            levels: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+            tokens: 0,
+            issued: 0,
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.waiters.len()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.waiters.is_empty()
+    }
+
+    /// The bound that `ask` would break by waiting.
+    pub(crate) fn bound_in_the_way(&self, ask: &Ask, config: &QueueConfig) -> Option<Bound> {
+        if self.len() >= config.max_depth {
+            Some(Bound::Depth)
+        } else if self.tokens + u64::from(ask.prompt.tokens()) > config.max_tokens {
+            Some(Bound::Tokens)
+        } else {
+            longest_wait(ask, config).is_zero().then_some(Bound::Wait)
+        }
+    }
+
+    /// Adds a request, ranked as if it had come `handicap` later.
+    pub(crate) fn push(
+        &mut self,
+        ask: &Ask,
+        config: &QueueConfig,
+        handicap: Duration,
+        now: Duration,
+    ) -> Ticket {
+        self.issued += 1;
+        let ticket = Ticket(self.issued);
+        let named = |class: &str| self.classes.iter().position(|(name, _)| name == class);
+        let class = ask.class.as_deref().and_then(named).unwrap_or(self.default_class);
+        let waiter = Waiter {
+            ask: ask.clone(),
+            since: now,
+            rank: now.saturating_add(handicap),
+            deadline: now.saturating_add(longest_wait(ask, config)),
+            lane: Lane { class, filter: ask.filter() },
+        };
+        let level = self.levels.entry(Reverse(ask.priority)).or_insert_with(|| Level {
+            lanes: BTreeMap::new(),
+            class_clocks: vec![0.0; self.classes.len()],
+            clock: 0.0,
+        });
+        level.lanes.entry(waiter.lane.clone()).or_default().insert((waiter.rank, ticket));
+        self.deadlines.insert((waiter.deadline, ticket));
+        self.tokens += u64::from(ask.prompt.tokens());
+        self.waiters.insert(ticket, waiter);
+        ticket
+    }
+
+    pub(crate) fn remove(&mut self, ticket: Ticket) -> Option<Waiter> {
+        let waiter = self.waiters.remove(&ticket)?;
+        self.deadlines.remove(&(waiter.deadline, ticket));
+        self.tokens -= u64::from(waiter.ask.prompt.tokens());
+        let priority = Reverse(waiter.ask.priority);
+        let level = self.levels.get_mut(&priority)?;
+        let lane = level.lanes.get_mut(&waiter.lane)?;
+        lane.remove(&(waiter.rank, ticket));
+        if lane.is_empty() {
+            level.lanes.remove(&waiter.lane);
+        }
+        if level.lanes.is_empty() {
+            self.levels.remove(&priority);
+        }
+        Some(waiter)
+    }
+
+    /// Charges a request that has left for a worker to its class.
+    pub(crate) fn charge(&mut self, served: &Waiter, uncached_tokens: u32) {
+        let Some(level) = self.levels.get_mut(&Reverse(served.ask.priority)) else { return };
+        let class = served.lane.class;
+        let weight = f64::from(self.classes[class].1.max(1));
+        level.clock = level.start(class);
+        level.class_clocks[class] = level.clock + f64::from(uncached_tokens.max(1)) / weight;
+    }
+
+    /// The first request among the lanes that can move.
+    pub(crate) fn next(&self, can_move: impl Fn(&Filter) -> bool) -> Option<Ticket> {
+        self.levels.values().find_map(|level| {
+            let lanes = level.lanes.iter().filter(|(lane, _)| can_move(&lane.filter));
+            let heads =
+                lanes.filter_map(|(lane, line)| Some((level.start(lane.class), line.first()?)));
+            let (_, &(_, ticket)) = heads.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(b.1)))?;
+            Some(ticket)
+        })
+    }
+
+    /// The request that may wait least long, and until when.
+    pub(crate) fn earliest_deadline(&self) -> Option<(Duration, Ticket)> {
+        self.deadlines.first().copied()
+    }
+}
+
+fn longest_wait(ask: &Ask, config: &QueueConfig) -> Duration {
+    ask.deadline.map_or(config.max_wait, |deadline| deadline.min(config.max_wait))
+}

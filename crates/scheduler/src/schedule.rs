@@ -1,0 +1,113 @@
+//! The contract between a routing host and a scheduler.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use warmlane_core::{Decision, Layout};
+
+use crate::{Ask, Refusal};
+
+/// Hands out the workers of one pool.
+#[async_trait]
+pub trait Schedule: Send + Sync {
+    /// The distinct layouts of the members. A prompt should have a view for each.
+    fn layouts(&self) -> Arc<[Layout]>;
+
+    /// Whether some member is available. It may be busy.
+    fn has_capacity(&self) -> bool;
+
+    /// Selects and books a worker, after a wait if all are busy. Dropping the future leaves the
+    /// queue at once.
+    async fn schedule(&self, ask: &Ask) -> Result<Placement, Refusal>;
+
+    /// Selects without booking or waiting, and changes no later decision.
+    fn query(&self, ask: &Ask) -> Result<Decision, Refusal>;
+}
+
+/// A request's place on a worker.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Placement {
+    /// Where it goes, and why.
+    pub decision: Decision,
+    /// Its load there.
+    pub booking: Booking,
+    /// Its time in the queue.
+    pub waited: Duration,
+}
+
+impl Placement {
+    /// Puts the parts together.
+    pub fn new(decision: Decision, booking: Booking, waited: Duration) -> Self {
+        Self { decision, booking, waited }
+    }
+}
+
+/// What stands behind a [`Booking`], whose methods these mirror. It frees its load when dropped.
+pub trait Books: Send + Sync {
+    /// See [`Booking::first_token`]. Called at most once.
+    fn first_token(&mut self) {}
+
+    /// See [`Booking::output`].
+    fn output(&mut self, _choice: u32, _total_tokens: u32) {}
+
+    /// See [`Booking::delivered`].
+    fn delivered(&mut self, _cached_tokens: u32) {}
+
+    /// See [`Booking::finish`]. Called at most once, just before the drop.
+    fn finish(&mut self, _output_tokens: Option<u32>) {}
+
+    /// See [`Booking::confirmed_tokens`].
+    fn confirmed_tokens(&self) -> u32 {
+        0
+    }
+}
+
+/// A request's load on a worker. It lasts until this is dropped, however long that takes.
+pub struct Booking {
+    books: Box<dyn Books>,
+    started: bool,
+}
+
+impl Booking {
+    /// Wraps another scheduler's books.
+    pub fn new(books: impl Books + 'static) -> Self {
+        Self { books: Box::new(books), started: false }
+    }
+
+    /// The first token has come, so the prefill is done. Later calls do nothing.
+    pub fn first_token(&mut self) {
+        if !std::mem::replace(&mut self.started, true) {
+            self.books.first_token();
+        }
+    }
+
+    /// Output number `choice` now has `total_tokens` in all.
+    pub fn output(&mut self, choice: u32, total_tokens: u32) {
+        self.books.output(choice, total_tokens);
+    }
+
+    /// The engine says that it found `cached_tokens` of the prompt cached. If the index promised
+    /// more, it is corrected.
+    pub fn delivered(&mut self, cached_tokens: u32) {
+        self.books.delivered(cached_tokens);
+    }
+
+    /// The request ended well. A plain drop stands for an error or a cancellation.
+    pub fn finish(mut self, output_tokens: Option<u32>) {
+        self.books.finish(output_tokens);
+    }
+
+    /// The cached tokens that the worker's events had confirmed when this was booked.
+    pub fn confirmed_tokens(&self) -> u32 {
+        self.books.confirmed_tokens()
+    }
+}
+
+impl fmt::Debug for Booking {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Booking").field("started", &self.started).finish_non_exhaustive()
+    }
+}

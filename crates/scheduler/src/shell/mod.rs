@@ -1,0 +1,75 @@
+//! A [`Pool`] behind one lock, on tokio's clock.
+
+mod seat;
+mod shared;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use warmlane_core::{Decision, Layout};
+use warmlane_indexer::CacheIndex;
+use warmlane_selector::Policy;
+
+pub use self::seat::Seat;
+use self::shared::Shared;
+use crate::{Ask, Member, Placement, Pool, PoolConfig, Refusal, Schedule};
+
+/// A handle to one pool, for any number of tasks and threads.
+///
+/// Only a request that has to wait needs a tokio runtime, with its timers on.
+#[derive(Clone)]
+pub struct Scheduler {
+    shared: Arc<Shared>,
+}
+
+impl Scheduler {
+    /// A pool without members.
+    pub fn new(config: PoolConfig, policy: Box<dyn Policy>) -> Self {
+        Self { shared: Shared::new(config.track_output_blocks, Pool::new(config, policy)) }
+    }
+
+    /// A pool that keeps its members' events in `index`.
+    pub fn with_index(
+        config: PoolConfig,
+        policy: Box<dyn Policy>,
+        index: Box<dyn CacheIndex>,
+    ) -> Self {
+        let tracks_output = config.track_output_blocks;
+        Self { shared: Shared::new(tracks_output, Pool::with_index(config, policy, index)) }
+    }
+
+    /// Adds a member, unavailable at first, for as long as its seat is kept.
+    pub fn join(&self, member: Member) -> Seat {
+        Seat::new(Arc::clone(&self.shared), self.shared.with(|pool, _| pool.join(member)))
+    }
+
+    /// How many requests are waiting.
+    pub fn queue_depth(&self) -> usize {
+        self.shared.read(|pool| pool.queue_depth())
+    }
+}
+
+#[async_trait]
+impl Schedule for Scheduler {
+    fn layouts(&self) -> Arc<[Layout]> {
+        self.shared.read(Pool::layouts)
+    }
+
+    fn has_capacity(&self) -> bool {
+        self.shared.read(|pool| pool.has_capacity())
+    }
+
+    async fn schedule(&self, ask: &Ask) -> Result<Placement, Refusal> {
+        self.shared.schedule(ask).await
+    }
+
+    fn query(&self, ask: &Ask) -> Result<Decision, Refusal> {
+        self.shared.with(|pool, now| pool.query(ask, now))
+    }
+}
+
+impl std::fmt::Debug for Scheduler {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Scheduler").finish_non_exhaustive()
+    }
+}

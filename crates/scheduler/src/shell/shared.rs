@@ -1,0 +1,198 @@
+//! The lock, the waiters and the timer around a pool, and the books that free themselves.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, timeout};
+use warmlane_ledger::BookingId;
+
+use crate::{Admission, Ask, Booking, Books, Grant, Placement, Pool, Refusal, Ticket};
+
+type Answer = Result<Placement, Refusal>;
+
+pub(super) struct Shared {
+    state: Mutex<State>,
+    start: Instant,
+    tracks_output: bool,
+    /// Tells the timer that its alarm is no longer the right one.
+    rearm: Notify,
+}
+
+struct State {
+    pool: Pool,
+    waiters: HashMap<Ticket, oneshot::Sender<Answer>>,
+    /// When the timer will wake. It runs only while somebody waits.
+    alarm: Option<Duration>,
+}
+
+impl Shared {
+    pub(super) fn new(tracks_output: bool, pool: Pool) -> Arc<Self> {
+        let state = Mutex::new(State { pool, waiters: HashMap::default(), alarm: None });
+        Arc::new(Self { state, start: Instant::now(), tracks_output, rearm: Notify::new() })
+    }
+
+    /// Reads what time does not change.
+    pub(super) fn read<T>(&self, read: impl FnOnce(&mut Pool) -> T) -> T {
+        read(&mut self.state.lock().pool)
+    }
+
+    /// Reads after doing all that is due.
+    pub(super) fn read_fresh<T>(self: &Arc<Self>, read: impl FnOnce(&mut Pool) -> T) -> T {
+        self.with(|_, _| ());
+        self.read(read)
+    }
+
+    /// Changes the pool, and answers the waiters whom that concerns.
+    pub(super) fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut Pool, Duration) -> T) -> T {
+        self.with_state(|state, now| change(&mut state.pool, now))
+    }
+
+    fn with_state<T>(self: &Arc<Self>, change: impl FnOnce(&mut State, Duration) -> T) -> T {
+        let mut state = self.state.lock();
+        let now = self.start.elapsed();
+        let result = change(&mut state, now);
+        let mut answers = Vec::new();
+        while let Some((ticket, answer)) = state.pool.poll(now) {
+            answers.push((state.waiters.remove(&ticket), answer));
+        }
+        let next = state.pool.next_deadline();
+        let stale = state.alarm.is_some_and(|alarm| next.is_none_or(|next| next < alarm));
+        drop(state);
+
+        if stale {
+            self.rearm.notify_one();
+        }
+        for (waiter, answer) in answers {
+            // If the waiter has just gone, the placement is dropped here, which frees its booking.
+            let answer = answer.map(|grant| self.placement(grant));
+            if let Some(waiter) = waiter {
+                drop(waiter.send(answer));
+            }
+        }
+        result
+    }
+
+    pub(super) async fn schedule(self: &Arc<Self>, ask: &Ask) -> Answer {
+        let mut answer = None;
+        let mut needs_timer = false;
+        let admission = self.with_state(|state, now| {
+            let admission = state.pool.submit(ask, now);
+            if let Ok(Admission::Queued(ticket)) = admission {
+                let (sender, receiver) = oneshot::channel();
+                state.waiters.insert(ticket, sender);
+                answer = Some(receiver);
+                needs_timer = state.alarm.is_none();
+                state.alarm.get_or_insert(now);
+            }
+            admission
+        })?;
+        let mut wait = match admission {
+            Admission::Placed(grant) => return Ok(self.placement(grant)),
+            Admission::Queued(ticket) => Wait { shared: self, ticket: Some(ticket) },
+        };
+        if needs_timer {
+            tokio::spawn(Timer { shared: Some(Arc::clone(self)) }.run());
+        }
+        let answer = answer.as_mut().ok_or(Refusal::NoWorker)?.await;
+        wait.ticket = None;
+        answer.unwrap_or(Err(Refusal::NoWorker))
+    }
+
+    fn placement(self: &Arc<Self>, grant: Grant) -> Placement {
+        let Grant { decision, booking: id, waited, confirmed_tokens } = grant;
+        let books = PoolBooks { shared: Arc::clone(self), id, confirmed_tokens, finished: false };
+        Placement::new(decision, Booking::new(books), waited)
+    }
+}
+
+/// A request's place in the queue, which it leaves when this is dropped.
+struct Wait<'a> {
+    shared: &'a Arc<Shared>,
+    ticket: Option<Ticket>,
+}
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.shared.with_state(|state, now| {
+                state.pool.cancel(ticket, now);
+                state.waiters.remove(&ticket)
+            });
+        }
+    }
+}
+
+/// The task that lets time pass while somebody waits.
+struct Timer {
+    /// Given up when the task ends of its own accord.
+    shared: Option<Arc<Shared>>,
+}
+
+impl Timer {
+    async fn run(mut self) {
+        while let Some(shared) = &self.shared {
+            shared.with(|_, _| ());
+            let alarm = {
+                let mut state = shared.state.lock();
+                state.alarm = state.pool.next_deadline();
+                state.alarm
+            };
+            match alarm.map(|alarm| alarm.saturating_sub(shared.start.elapsed())) {
+                Some(sleep) => drop(timeout(sleep, shared.rearm.notified()).await),
+                None => self.shared = None,
+            }
+        }
+    }
+}
+
+impl Drop for Timer {
+    /// If its runtime has shut down under it, the next request to wait starts another.
+    fn drop(&mut self) {
+        if let Some(shared) = &self.shared {
+            shared.state.lock().alarm = None;
+        }
+    }
+}
+
+struct PoolBooks {
+    shared: Arc<Shared>,
+    id: BookingId,
+    confirmed_tokens: u32,
+    finished: bool,
+}
+
+impl Books for PoolBooks {
+    fn first_token(&mut self) {
+        self.shared.with(|pool, now| pool.first_token(self.id, now));
+    }
+
+    fn output(&mut self, choice: u32, total_tokens: u32) {
+        if self.shared.tracks_output {
+            self.shared.with(|pool, _| pool.output(self.id, choice, total_tokens));
+        }
+    }
+
+    fn delivered(&mut self, cached_tokens: u32) {
+        self.shared.with(|pool, now| pool.delivered(self.id, cached_tokens, now));
+    }
+
+    fn finish(&mut self, output_tokens: Option<u32>) {
+        self.shared.with(|pool, now| pool.finish(self.id, output_tokens, now));
+        self.finished = true;
+    }
+
+    fn confirmed_tokens(&self) -> u32 {
+        self.confirmed_tokens
+    }
+}
+
+impl Drop for PoolBooks {
+    fn drop(&mut self) {
+        if !self.finished {
+            self.shared.with(|pool, now| pool.free(self.id, now));
+        }
+    }
+}

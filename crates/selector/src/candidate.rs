@@ -1,0 +1,78 @@
+//! What a policy is told.
+
+use warmlane_core::{BlockSize, Slot};
+
+/// One worker's data-parallel rank, as it stands towards one request.
+///
+/// Amounts are in tokens, because the workers of a pool may differ in block size.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// Who it is.
+    pub slot: Slot,
+    /// The prompt's length as this worker will see it.
+    pub prompt_tokens: u32,
+    /// The leading prompt tokens in its GPU cache.
+    pub device_tokens: u32,
+    /// The tokens that continue that prefix in host memory.
+    pub host_tokens: u32,
+    /// The tokens that continue those on disk.
+    pub disk_tokens: u32,
+    /// The KV that this request would add to `active_tokens`, in whole blocks.
+    pub new_tokens: u32,
+    /// Its running requests.
+    pub requests: u32,
+    /// Prefill booked there and not yet done.
+    pub prefill_tokens: u64,
+    /// The KV that its running requests occupy.
+    pub active_tokens: f64,
+}
+
+impl Candidate {
+    /// An idle worker that holds nothing of a prompt of `prompt_tokens`.
+    #[inline]
+    pub fn new(slot: Slot, prompt_tokens: u32) -> Self {
+        Self {
+            slot,
+            prompt_tokens,
+            device_tokens: 0,
+            host_tokens: 0,
+            disk_tokens: 0,
+            new_tokens: prompt_tokens,
+            requests: 0,
+            prefill_tokens: 0,
+            active_tokens: 0.0,
+        }
+    }
+
+    /// The prompt tokens that its GPU cache lacks.
+    #[inline]
+    pub fn uncached_tokens(&self) -> u32 {
+        self.prompt_tokens.saturating_sub(self.device_tokens)
+    }
+}
+
+/// What holds for all candidates of one decision.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Context {
+    /// The unit of the terms that are reported in blocks: the pool's largest block size.
+    pub block_size: BlockSize,
+    /// The winner will only decode, so neither its cache nor its prefill matters.
+    pub load_only: bool,
+    /// The slot after the pool's last winner.
+    pub cursor: Slot,
+}
+
+impl Context {
+    /// A decision on both prefill and decode, in a pool that has made none before.
+    pub fn new(block_size: BlockSize) -> Self {
+        Self { block_size, load_only: false, cursor: Slot::new(0) }
+    }
+
+    /// `tokens` in blocks.
+    #[inline]
+    pub fn blocks(&self, tokens: impl Into<f64>) -> f64 {
+        tokens.into() * f64::from(self.block_size.get()).recip()
+    }
+}

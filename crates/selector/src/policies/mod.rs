@@ -1,0 +1,77 @@
+//! The built-in policies, one a file.
+
+mod least_loaded;
+mod linear;
+mod lmetric;
+mod round_robin;
+mod two_tier;
+
+use crate::Policy;
+
+/// The names that [`policy_named`] knows.
+pub const POLICY_NAMES: &[&str] = &[
+    linear::NAME,
+    linear::TUNED_NAME,
+    lmetric::NAME,
+    two_tier::NAME,
+    least_loaded::NAME,
+    round_robin::NAME,
+];
+
+/// The policy to use when none is named.
+pub const DEFAULT_POLICY: &str = linear::NAME;
+
+/// The weights of `linear` and `linear-tuned`. `None` leaves a policy's own value.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The credit for a block in the GPU cache.
+    pub overlap_score_credit: Option<f64>,
+    /// How fast that credit fades on a worker with more prefill booked than the others.
+    pub overlap_credit_decay: Option<f64>,
+    /// The cost of a block of prefill, against 1 for an active block.
+    pub prefill_load_scale: Option<f64>,
+    /// The cost of a running request, in blocks.
+    pub request_weight: Option<f64>,
+    /// The credit for a block in host memory.
+    pub host_credit: Option<f64>,
+    /// The credit for a block on disk.
+    pub disk_credit: Option<f64>,
+    /// Above 0, the winner is drawn, and cheaper candidates are likelier.
+    pub temperature: Option<f64>,
+}
+
+/// The built-in policy called `name`.
+pub fn policy_named(name: &str, settings: &Settings) -> Option<Box<dyn Policy>> {
+    Some(match name {
+        linear::NAME => Box::new(linear::Linear::new(settings)),
+        linear::TUNED_NAME => Box::new(linear::Linear::tuned(settings)),
+        lmetric::NAME => Box::new(lmetric::Lmetric),
+        two_tier::NAME => Box::new(two_tier::TwoTier),
+        least_loaded::NAME => Box::new(least_loaded::LeastLoaded),
+        round_robin::NAME => Box::new(round_robin::RoundRobin),
+        _ => return None,
+    })
+}
+
+/// What a cached token is worth in each slower tier, against 1 in the GPU cache.
+#[derive(Clone, Copy, Debug)]
+struct TierCredits {
+    host: f64,
+    disk: f64,
+}
+
+impl TierCredits {
+    fn new(settings: &Settings) -> Self {
+        Self {
+            host: settings.host_credit.unwrap_or(0.75),
+            disk: settings.disk_credit.unwrap_or(0.25),
+        }
+    }
+
+    /// The worth in tokens of what `candidate` holds outside its GPU.
+    #[inline]
+    fn offloaded_tokens(self, candidate: &crate::Candidate) -> f64 {
+        self.host * f64::from(candidate.host_tokens) + self.disk * f64::from(candidate.disk_tokens)
+    }
+}

@@ -1,1 +1,61 @@
 //! Turns an OpenAI request into the token ids that the engine will see.
+//!
+//! A [`Tokenizer`] renders a chat with the model's own template, by the rules of the engine that
+//! will serve it, and hashes the tokens into a [`View`](warmlane_core::View). [`TextPrefix`] stands
+//! in where there is no tokenizer, and [`locate`] finds a model's files.
+//!
+//! ```
+//! use warmlane_core::{BlockSize, EngineKind, Fidelity, Layout, Namespace};
+//! use warmlane_prompt::{Request, RequestKind, Tokenize, Tokenizer};
+//!
+//! let fields = [("messages", r#"[{"role": "user", "content": "Hello"}]"#)];
+//! let request = Request::new(RequestKind::Chat, &fields);
+//! let tokenizer = Tokenizer::builtin();
+//!
+//! let text = tokenizer.render(&request, EngineKind::Vllm)?;
+//! assert_eq!(text, "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n");
+//!
+//! let layout = Layout::new(EngineKind::Vllm, BlockSize::DEFAULT);
+//! let view = tokenizer.view(&request, layout, Namespace::BASE)?;
+//! assert_eq!(view.tokens() as usize, tokenizer.encode(&text)?.len());
+//! assert_eq!(view.fidelity(), Fidelity::Exact);
+//! # Ok::<(), warmlane_prompt::PromptError>(())
+//! ```
+
+mod builtin;
+mod cache;
+mod chat;
+mod completion;
+mod config;
+mod draft;
+mod encoder;
+mod error;
+mod files;
+mod hub;
+mod json;
+mod request;
+mod template;
+mod text_prefix;
+mod tokenizer;
+
+use warmlane_core::{Layout, Namespace, View};
+
+pub use builtin::BUILTIN_MODEL;
+pub use error::{LoadError, PromptError};
+pub use hub::{Download, Hub, Source, locate};
+pub use request::{Request, RequestKind};
+pub use text_prefix::TextPrefix;
+pub use tokenizer::Tokenizer;
+
+/// Says how a request's prompt looks to a worker.
+pub trait Tokenize: Send + Sync {
+    /// The prompt as workers with `layout` will cache it under `namespace`.
+    ///
+    /// The work grows with the prompt: run a large one off the threads that relay streams.
+    fn view(
+        &self,
+        request: &Request<'_>,
+        layout: Layout,
+        namespace: Namespace,
+    ) -> Result<View, PromptError>;
+}

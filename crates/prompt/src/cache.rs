@@ -1,0 +1,156 @@
+//! Remembers how far each conversation has been tokenized and hashed.
+//!
+//! A prompt is cut into pieces at the special tokens between its messages. An entry belongs to one
+//! piece after one history. It holds the hashes of the blocks that the piece completes, and the
+//! token ids left over for the next block: all that is needed to go on from there.
+
+use std::hash::BuildHasher;
+use std::mem;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use warmlane_core::{BlockHash, BlockSize, Namespace, extend_hashes};
+use xxhash_rust::xxh3::xxh3_128_with_seed;
+
+use crate::PromptError;
+use crate::encoder::Encoder;
+
+/// Shorter pieces are joined to the next: encoding them costs no more than remembering them.
+const MIN_PIECE_BYTES: usize = 128;
+
+/// Under a freak block size every entry would copy the whole prompt.
+const MAX_LEFTOVER_IDS: usize = 8192;
+
+/// What an entry takes beside its hashes and ids: a half-empty table's slots, and two allocations.
+const ENTRY_BYTES: usize = 2 * size_of::<(u128, Entry)>() + 48;
+
+/// Block hashes in the making.
+pub(crate) struct Chain {
+    size: BlockSize,
+    root: BlockHash,
+    pub(crate) hashes: Vec<BlockHash>,
+    /// The ids after the last full block.
+    pub(crate) leftover: Vec<u32>,
+}
+
+impl Chain {
+    pub(crate) fn new(size: BlockSize, namespace: Namespace) -> Self {
+        Self { size, root: namespace.root(), hashes: Vec::new(), leftover: Vec::new() }
+    }
+
+    /// Hashes every block that `leftover` has come to fill.
+    pub(crate) fn settle(&mut self) {
+        let parent = self.hashes.last().copied().unwrap_or(self.root);
+        extend_hashes(&mut self.hashes, parent, &self.leftover, self.size);
+        let spare = self.leftover.len() % self.size.get() as usize;
+        self.leftover.drain(..self.leftover.len() - spare);
+    }
+
+    pub(crate) fn tokens(&self) -> usize {
+        self.hashes.len() * self.size.get() as usize + self.leftover.len()
+    }
+}
+
+struct Entry {
+    hashes: Box<[BlockHash]>,
+    leftover: Box<[u32]>,
+}
+
+impl Entry {
+    fn bytes(&self) -> usize {
+        ENTRY_BYTES + size_of_val(&*self.hashes) + size_of_val(&*self.leftover)
+    }
+
+    fn extend(&self, chain: &mut Chain) {
+        chain.hashes.extend_from_slice(&self.hashes);
+        chain.leftover.clear();
+        chain.leftover.extend_from_slice(&self.leftover);
+    }
+}
+
+/// Entries in two generations of half the budget each. When the young one is full the old one is
+/// dropped, and an entry that is used moves to the young one: nearly LRU, with no list to keep.
+#[derive(Default)]
+struct Generations {
+    young: HashMap<u128, Entry>,
+    young_bytes: usize,
+    old: HashMap<u128, Entry>,
+}
+
+pub(crate) struct Cache {
+    generations: Mutex<Generations>,
+    generation_bytes: usize,
+    /// Random, so that no client can aim a prompt at another's entry.
+    seed: u64,
+}
+
+impl Cache {
+    pub(crate) fn new(bytes: usize) -> Self {
+        let seed = std::hash::RandomState::new().hash_one(0);
+        Self { generations: Mutex::default(), generation_bytes: bytes / 2, seed }
+    }
+
+    /// Adds the tokens of `text` to a `chain` that holds at most the tokenizer's opening marks.
+    pub(crate) fn extend(
+        &self,
+        chain: &mut Chain,
+        encoder: &Encoder,
+        text: &str,
+    ) -> Result<(), PromptError> {
+        let opening = u128::from(chain.size.get()) << 32 | chain.tokens() as u128;
+        let mut key = opening << 64 | u128::from(chain.root.to_bits());
+        for piece in encoder.pieces(text, MIN_PIECE_BYTES) {
+            let worth_keeping = piece.len() >= MIN_PIECE_BYTES && self.generation_bytes > 0;
+            if worth_keeping {
+                key = self.key_after(key, piece);
+                if self.recall(key, chain) {
+                    continue;
+                }
+            }
+            let known = chain.hashes.len();
+            encoder.encode_into(piece, &mut chain.leftover)?;
+            chain.settle();
+            if worth_keeping && chain.leftover.len() <= MAX_LEFTOVER_IDS {
+                let hashes = chain.hashes[known..].into();
+                self.keep(key, Entry { hashes, leftover: chain.leftover.as_slice().into() });
+            }
+        }
+        Ok(())
+    }
+
+    fn key_after(&self, history: u128, piece: &str) -> u128 {
+        let piece = xxh3_128_with_seed(piece.as_bytes(), self.seed);
+        xxh3_128_with_seed([history.to_le_bytes(), piece.to_le_bytes()].as_flattened(), self.seed)
+    }
+
+    fn recall(&self, key: u128, chain: &mut Chain) -> bool {
+        let mut generations = self.generations.lock();
+        if let Some(entry) = generations.young.get(&key) {
+            entry.extend(chain);
+            return true;
+        }
+        let Some(entry) = generations.old.remove(&key) else { return false };
+        drop(generations);
+        entry.extend(chain);
+        self.keep(key, entry);
+        true
+    }
+
+    fn keep(&self, key: u128, entry: Entry) {
+        let bytes = entry.bytes();
+        if bytes > self.generation_bytes {
+            return;
+        }
+        let mut generations = self.generations.lock();
+        let evicted = (generations.young_bytes + bytes > self.generation_bytes).then(|| {
+            generations.young_bytes = 0;
+            let young = mem::take(&mut generations.young);
+            mem::replace(&mut generations.old, young)
+        });
+        generations.young_bytes += bytes;
+        generations.young.insert(key, entry);
+        drop(generations);
+        // Thousands of entries are freed here, where no other request waits for it.
+        drop(evicted);
+    }
+}

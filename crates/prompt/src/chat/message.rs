@@ -1,0 +1,174 @@
+//! A message as a template sees it, and the pieces that every engine builds one from.
+
+use std::cell::Cell;
+
+use minijinja::Value;
+use minijinja::value::ValueKind;
+
+use crate::{PromptError, json};
+
+/// Rendered in place of an image or a sound, to find where the known text ends.
+pub(super) const MEDIA_MARK: &str = "MEDIA7c41e9d0b35a";
+
+/// A JSON object in the making.
+pub(super) type Members = Vec<(&'static str, Value)>;
+
+pub(super) struct Message {
+    pub(super) role: Value,
+    /// A string or a list of parts.
+    pub(super) content: Value,
+    pub(super) others: Members,
+    /// Whether the content follows the other members, which shows if a template prints them all.
+    pub(super) content_last: bool,
+}
+
+impl Message {
+    pub(super) fn new(role: impl Into<Value>, content: impl Into<Value>) -> Self {
+        Self { role: role.into(), content: content.into(), others: Vec::new(), content_last: false }
+    }
+
+    pub(super) fn is(&self, role: &str) -> bool {
+        self.role.as_str() == Some(role)
+    }
+
+    /// Adds a member, if there is a value for it.
+    pub(super) fn add(&mut self, key: &'static str, value: Option<Value>) {
+        self.others.extend(value.map(|value| (key, value)));
+    }
+
+    pub(super) fn to_value(&self) -> Value {
+        let content = |here: bool| here.then_some(("content", &self.content));
+        let first = [("role", &self.role)].into_iter().chain(content(!self.content_last));
+        let others = self.others.iter().map(|(key, value)| (*key, value));
+        Value::from_pairs(first.chain(others).chain(content(self.content_last)))
+    }
+}
+
+/// Counts a request's images and sounds.
+#[derive(Default)]
+pub(super) struct Media(Cell<usize>);
+
+impl Media {
+    pub(super) fn count(&self) -> usize {
+        self.0.get()
+    }
+
+    /// Counts one, and gives the text that marks its place.
+    pub(super) fn mark(&self) -> Value {
+        self.0.set(self.0.get() + 1);
+        MEDIA_MARK.into()
+    }
+
+    /// Counts one, and gives its mark and the part that a template expects for it.
+    pub(super) fn parts(&self, modality: &str) -> [Value; 2] {
+        [text_part(self.mark()), Value::from_pairs([("type", modality)])]
+    }
+}
+
+/// One part of a message's content.
+pub(super) enum Part {
+    /// Text, and the part that held it: a bare string or an object.
+    Text { text: Value, original: Value },
+    /// An image, audio or video.
+    Medium(&'static str),
+    /// The name of a tool whose definition was held back.
+    ToolReference(Value),
+}
+
+impl Part {
+    /// The parts of `content`, which is absent, a string or a list.
+    pub(super) fn all(content: Option<Value>) -> Result<Vec<Self>, PromptError> {
+        let parts = match content {
+            None => Some(Vec::new()),
+            Some(list) if list.kind() == ValueKind::Seq => {
+                json::items(&list).map(Self::of).collect()
+            }
+            Some(text) => text.as_str().and(Self::of(text.clone())).map(|part| vec![part]),
+        };
+        parts.ok_or(PromptError::invalid("messages", "has content of an unknown type"))
+    }
+
+    fn of(part: Value) -> Option<Self> {
+        if part.kind() == ValueKind::String {
+            return Some(Self::Text { text: part.clone(), original: part });
+        }
+        // vLLM lets a medium go without a type, as in `{"image_url": …}`.
+        let kind = json::member(&part, "type").or_else(|| {
+            json::members(&part)
+                .map(|(key, _)| key)
+                .find(|key| key.as_str().and_then(modality).is_some())
+        })?;
+        let key = match kind.as_str()? {
+            "text" | "input_text" | "output_text" | "reasoning" => "text",
+            key @ ("refusal" | "thinking") => key,
+            "tool_reference" => return json::member(&part, "name").map(Self::ToolReference),
+            other => return modality(other).map(Self::Medium),
+        };
+        let text = json::member(&part, key).filter(|text| text.as_str().is_some())?;
+        Some(Self::Text { text, original: part })
+    }
+}
+
+fn modality(kind: &str) -> Option<&'static str> {
+    let known = ["image", "audio", "video"].into_iter().find(|name| kind.contains(name));
+    known.or((kind == "prompt_embeds").then_some("image"))
+}
+
+pub(super) fn text_part(text: Value) -> Value {
+    Value::from_pairs([("type", Value::from("text")), ("text", text)])
+}
+
+pub(super) fn tool_reference_part(name: Value) -> Value {
+    Value::from_pairs([("type", Value::from("tool_reference")), ("name", name)])
+}
+
+/// Joins strings, without copying a lone one.
+pub(super) fn join(texts: &[Value], separator: &str) -> Value {
+    match texts {
+        [text] => text.clone(),
+        _ => texts.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(separator).into(),
+    }
+}
+
+/// The arguments of a past tool call, if they are an object or the JSON text of one.
+pub(super) fn call_arguments(function: &Value) -> Option<Value> {
+    let arguments = json::member(function, "arguments")?;
+    let parsed = match arguments.as_str() {
+        Some(text) => json::parse(text).ok()?,
+        None => arguments,
+    };
+    (parsed.kind() == ValueKind::Map).then_some(parsed)
+}
+
+/// The member `key` of `object`, or null.
+pub(super) fn nullable(object: &Value, key: &'static str) -> (&'static str, Value) {
+    (key, json::member(object, key).into())
+}
+
+/// The member `key` of `object`, if it has one.
+pub(super) fn optional(object: &Value, key: &'static str) -> Option<(&'static str, Value)> {
+    Some((key, json::member(object, key)?))
+}
+
+/// A tool as vLLM and SGLang both rebuild it, with its function's members put in order by `arrange`.
+pub(super) fn rebuilt_tool(
+    tool: &Value,
+    arrange: impl Fn(&Value, &mut Members),
+) -> Result<Value, PromptError> {
+    let function = function_of(tool, "tools")?;
+    let deferred = optional(tool, "defer_loading");
+    let mut members =
+        ["name", "description", "parameters"].map(|k| nullable(&function, k)).to_vec();
+    members.extend(optional(&function, "strict"));
+    members.extend(optional(&function, "defer_loading").or(deferred.clone()));
+    arrange(&function, &mut members);
+    let kind = json::member(tool, "type").unwrap_or_else(|| "function".into());
+    let tool = [("type", kind), ("function", Value::from_pairs(members))];
+    Ok(Value::from_pairs(tool.into_iter().chain(deferred)))
+}
+
+/// The `function` of a tool or a tool call in the request's `field`.
+pub(super) fn function_of(owner: &Value, field: &'static str) -> Result<Value, PromptError> {
+    let function = json::member(owner, "function").filter(|f| json::member(f, "name").is_some());
+    function.ok_or(PromptError::invalid(field, "has a tool or a call without a named `function`"))
+}

@@ -1,0 +1,215 @@
+//! vLLM's rules, as of 0.33.
+
+use minijinja::Value;
+
+use super::message::{
+    Media, Message, Part, call_arguments, function_of, join, rebuilt_tool, text_part,
+    tool_reference_part,
+};
+use super::{Chat, variable};
+use crate::draft::Draft;
+use crate::template::{Template, is_space};
+use crate::{PromptError, json};
+
+/// `transformers` appends this to the final message, and cuts the rendered text where it shows.
+const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+/// One client opens its system prompt with such a line, which changes on every request.
+const BILLING_LINE: &str = "x-anthropic-billing-header";
+
+/// The keys of a text part that vLLM does not pass on as they are.
+const KNOWN_PART_KEYS: [&str; 6] = ["type", "text", "refusal", "thinking", "closed", "uuid"];
+
+pub(super) fn draft(chat: &Chat<'_>) -> Result<Draft, PromptError> {
+    let request = chat.request;
+    let tools = request.value("tools")?.map(|tools| {
+        json::items(&tools).map(|tool| rebuilt_tool(&tool, |_, _| {})).collect::<Result<Value, _>>()
+    });
+    let tools = tools.transpose()?;
+    let has_tools = tools.is_some();
+    let variables = variables(chat, tools)?;
+    let text = chat.with_template(request.value("chat_template")?, has_tools, |template| {
+        let messages = messages(chat, template)?;
+        match request.flag("continue_final_message") {
+            Some(true) => render_unfinished(chat, template, messages, variables),
+            _ => chat.render(template, &messages, variables),
+        }
+    })?;
+    let special_tokens = request.flag("add_special_tokens").unwrap_or(false);
+    Ok(chat.cut_at_media(Draft { text, special_tokens, ..Draft::default() }))
+}
+
+fn variables(chat: &Chat<'_>, tools: Option<Value>) -> Result<Vec<(Value, Value)>, PromptError> {
+    let request = chat.request;
+    let arguments = chat.arguments()?;
+    let effort = request.value("reasoning_effort")?;
+    let mut variables = Vec::from_iter(tools.map(|tools| variable("tools", tools)));
+    if let Some(effort) = &effort
+        && !json::members(&arguments).any(|(name, _)| name.as_str() == Some("enable_thinking"))
+    {
+        variables.push(variable("enable_thinking", effort.as_str() != Some("none")));
+    }
+    let is_set = |value: &Value| !value.is_none() && value.as_str() != Some("auto");
+    variables.extend(json::members(&arguments).filter(|(_, value)| is_set(value)));
+    variables.extend(effort.map(|effort| variable("reasoning_effort", effort)));
+    variables.extend(request.value("documents")?.map(|list| variable("documents", list)));
+    let generation_prompt = request.flag("add_generation_prompt").unwrap_or(true);
+    variables.push(variable("add_generation_prompt", generation_prompt));
+    Ok(variables)
+}
+
+fn messages(chat: &Chat<'_>, template: &Template) -> Result<Vec<Message>, PromptError> {
+    let as_parts = template.shape.parts_for_vllm;
+    let messages = chat.messages(|role, sent| message(role, sent, as_parts, &chat.media))?;
+    let unknown_role =
+        !template.shape.knows_developer && messages.iter().any(|m| m.is("developer"));
+    Ok(if unknown_role { with_developer_as_system(messages) } else { messages })
+}
+
+fn message(
+    role: Value,
+    sent: &Value,
+    as_parts: bool,
+    media: &Media,
+) -> Result<Message, PromptError> {
+    let mut message = Message::new(role, ());
+    let mut parts = Part::all(json::member(sent, "content"))?;
+    if message.is("system") {
+        parts.retain_mut(strip_billing_line);
+    }
+    let is_text = |part: &Part| matches!(part, Part::Text { .. });
+    message.content = if as_parts && !(message.is("tool") && parts.iter().all(is_text)) {
+        listed(parts, media)
+    } else {
+        joined(parts, media, as_parts)
+    };
+
+    let member = |key| json::member(sent, key);
+    if message.is("assistant") {
+        let calls = member("tool_calls").filter(Value::is_true);
+        let calls = calls.map(|calls| json::items(&calls).map(|call| tool_call(&call)).collect());
+        message.add("tool_calls", calls.transpose()?);
+        let reasoning = member("reasoning").or_else(|| member("reasoning_content"));
+        message.add("reasoning", reasoning.clone());
+        message.add("reasoning_content", reasoning);
+    } else if message.is("tool") {
+        let id = sent.get_attr("tool_call_id").ok();
+        message.add("tool_call_id", id.filter(|id| !id.is_undefined()));
+    }
+    message.add("name", member("name"));
+    message.add("task", member("task"));
+    if message.is("developer") {
+        message.add("tools", Some(member("tools").into()));
+    }
+    Ok(message)
+}
+
+/// Says whether anything is left of `part`.
+fn strip_billing_line(part: &mut Part) -> bool {
+    let Part::Text { text, .. } = part else { return true };
+    let Some(line) = text.as_str().filter(|text| text.starts_with(BILLING_LINE)) else {
+        return true;
+    };
+    *text = line.split_once('\n').map_or("", |(_, rest)| rest).into();
+    text.is_true()
+}
+
+fn listed(parts: Vec<Part>, media: &Media) -> Value {
+    let mut list = Vec::with_capacity(parts.len());
+    for part in parts {
+        match part {
+            Part::Text { text, original } => {
+                let known = [variable("type", "text"), variable("text", text)];
+                let extra = json::members(&original).filter(|(key, _)| {
+                    !KNOWN_PART_KEYS.contains(&key.as_str().unwrap_or_default())
+                });
+                list.push(Value::from_pairs(known.into_iter().chain(extra)));
+            }
+            Part::Medium(modality) => list.extend(media.parts(modality)),
+            Part::ToolReference(name) => list.push(tool_reference_part(name)),
+        }
+    }
+    list.into()
+}
+
+/// The placeholders of media go before all of a message's text.
+fn joined(parts: Vec<Part>, media: &Media, keep_empty: bool) -> Value {
+    let (mut marks, mut texts) = (Vec::new(), Vec::new());
+    for part in parts {
+        match part {
+            Part::Text { text, .. } | Part::ToolReference(text) => texts.push(text),
+            Part::Medium(_) => marks.push(media.mark()),
+        }
+    }
+    texts.retain(|text| keep_empty || text.is_true());
+    texts.splice(..0, marks);
+    join(&texts, "\n")
+}
+
+/// Validation puts the keys that it knows first, in the order of the OpenAI client's types.
+fn tool_call(call: &Value) -> Result<Value, PromptError> {
+    let reordered = |object: &Value, first: Vec<(Value, Value)>| {
+        let is_other = |key: &Value| first.iter().all(|(known, _)| known != key);
+        let others: Vec<_> = json::members(object).filter(|(key, _)| is_other(key)).collect();
+        Value::from_pairs(first.into_iter().chain(others))
+    };
+    let kept = |object, key| json::member(object, key).map(|value| variable(key, value));
+    let function = function_of(call, "messages")?;
+    let arguments = call_arguments(&function).unwrap_or_else(|| Value::from_pairs::<_, (), ()>([]));
+    let first = [Some(variable("arguments", arguments)), kept(&function, "name")];
+    let rebuilt = reordered(&function, first.into_iter().flatten().collect());
+    let first = [kept(call, "id"), Some(variable("function", rebuilt)), kept(call, "type")];
+    Ok(reordered(call, first.into_iter().flatten().collect()))
+}
+
+/// Renames the role, and then gathers all system text at the front unless it is there already.
+fn with_developer_as_system(mut messages: Vec<Message>) -> Vec<Message> {
+    for message in messages.iter_mut().filter(|message| message.is("developer")) {
+        message.role = "system".into();
+        message.others.retain(|(key, _)| *key != "tools");
+    }
+    if !messages.iter().skip(1).any(|message| message.is("system")) {
+        return messages;
+    }
+    let text_of = |message: Message| match message.content.as_str() {
+        Some(_) => message.content,
+        None => {
+            let texts =
+                json::items(&message.content).filter_map(|part| json::member(&part, "text"));
+            join(&texts.collect::<Vec<_>>(), "\n")
+        }
+    };
+    let system = messages.extract_if(.., |message| message.is("system"));
+    let texts: Vec<_> = system.map(text_of).filter(Value::is_true).collect();
+    messages.insert(0, Message::new("system", join(&texts, "\n\n")));
+    messages
+}
+
+/// Renders up to the end of the last message's text, for the model to go on from there.
+fn render_unfinished(
+    chat: &Chat<'_>,
+    template: &Template,
+    mut messages: Vec<Message>,
+    variables: Vec<(Value, Value)>,
+) -> Result<String, PromptError> {
+    let nothing = || PromptError::invalid("continue_final_message", "has no text to continue");
+    let marked = |text: &Value| Value::from(format!("{text}{CONTINUE_MARK}"));
+    let content = &mut messages.last_mut().ok_or_else(nothing)?.content;
+    *content = if content.as_str().is_some() {
+        marked(content)
+    } else {
+        let mut parts: Vec<_> = json::items(content).collect();
+        let texts = parts.iter_mut().filter_map(|part| Some((json::member(part, "text")?, part)));
+        let (text, part) = texts.rev().next().ok_or_else(nothing)?;
+        *part = text_part(marked(&text));
+        parts.into()
+    };
+
+    let mut text = chat.render(template, &messages, variables)?;
+    let (before, mark) = text.split_at(text.rfind(CONTINUE_MARK.trim_end()).ok_or_else(nothing)?);
+    // A template that trimmed the mark's space would have trimmed the message's own.
+    let kept =
+        if mark.starts_with(CONTINUE_MARK) { before } else { before.trim_end_matches(is_space) };
+    text.truncate(kept.len());
+    Ok(text)
+}

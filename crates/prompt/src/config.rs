@@ -1,0 +1,89 @@
+//! What `tokenizer_config.json` and its neighbours add to a tokenizer.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value};
+
+use crate::LoadError;
+use crate::files::{CONFIG, Files, PROCESSOR_TEMPLATE, SPECIAL_TOKENS, TEMPLATE};
+
+/// The name of the template that serves unless another is asked for.
+pub(crate) const DEFAULT_TEMPLATE: &str = "default";
+
+#[derive(Default)]
+pub(crate) struct Config {
+    /// Chat templates by name.
+    pub(crate) templates: BTreeMap<String, String>,
+    /// Variables such as `bos_token`, with their text.
+    pub(crate) special_tokens: BTreeMap<String, String>,
+    /// Entries for the `added_tokens` of `tokenizer.json`, which may lack them.
+    pub(crate) added_tokens: Vec<Map<String, Value>>,
+}
+
+impl Config {
+    pub(crate) fn read(files: &Files) -> Result<Self, LoadError> {
+        let mut config = object(files, CONFIG)?;
+        let added_tokens = config.get("added_tokens_decoder").and_then(Value::as_object);
+        let added_tokens: Vec<_> = added_tokens.into_iter().flatten().filter_map(added).collect();
+        // The separate map is the older way, and `transformers` reads it only for older models.
+        if !config.contains_key("added_tokens_decoder") {
+            config.extend(object(files, SPECIAL_TOKENS)?);
+        }
+        let extra = config.get("extra_special_tokens").and_then(Value::as_object);
+        let special_tokens = (config.iter().filter(|(name, _)| name.ends_with("_token")))
+            .chain(extra.into_iter().flatten())
+            .filter_map(|(name, token)| {
+                let text = token.get("content").unwrap_or(token).as_str()?;
+                Some((name.clone(), text.to_owned()))
+            })
+            .collect();
+        Ok(Self { templates: templates(files, &config)?, special_tokens, added_tokens })
+    }
+}
+
+fn object(files: &Files, name: &str) -> Result<Map<String, Value>, LoadError> {
+    let parsed = files.text(name)?.map(serde_json::from_str).transpose();
+    Ok(parsed.map_err(|error| LoadError::content(name, error))?.unwrap_or_default())
+}
+
+fn added((id, token): (&String, &Value)) -> Option<Map<String, Value>> {
+    let mut token = token.as_object()?.clone();
+    token.insert("id".into(), id.parse::<u32>().ok()?.into());
+    Some(token)
+}
+
+/// Template files win over the configuration, and that over a processor's template.
+fn templates(
+    files: &Files,
+    config: &Map<String, Value>,
+) -> Result<BTreeMap<String, String>, LoadError> {
+    let mut templates = BTreeMap::new();
+    for (name, file) in files.named_templates().chain([(DEFAULT_TEMPLATE, TEMPLATE)]) {
+        templates.extend(files.text(file)?.map(|text| (name.to_owned(), text.to_owned())));
+    }
+    if templates.is_empty() {
+        templates = embedded(CONFIG, config)?;
+    }
+    if templates.is_empty() {
+        templates = embedded(PROCESSOR_TEMPLATE, &object(files, PROCESSOR_TEMPLATE)?)?;
+    }
+    Ok(templates)
+}
+
+fn embedded(
+    file: &str,
+    config: &Map<String, Value>,
+) -> Result<BTreeMap<String, String>, LoadError> {
+    let entry = |name: &str, text: &Value| Some((name.to_owned(), text.as_str()?.to_owned()));
+    let templates = match config.get("chat_template") {
+        None | Some(Value::Null) => Some(BTreeMap::new()),
+        Some(Value::Array(list)) => {
+            list.iter().map(|named| entry(named["name"].as_str()?, &named["template"])).collect()
+        }
+        Some(Value::Object(map)) => map.iter().map(|(name, text)| entry(name, text)).collect(),
+        Some(text) => entry(DEFAULT_TEMPLATE, text).map(|entry| BTreeMap::from([entry])),
+    };
+    templates.ok_or_else(|| {
+        LoadError::content(file, "`chat_template` must be text, or a list of `name` and `template`")
+    })
+}

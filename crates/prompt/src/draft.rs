@@ -1,0 +1,50 @@
+//! A prompt after rendering and before encoding.
+
+use crate::Request;
+
+/// The usual size of a token of English, for the lengths that cannot be counted.
+pub(crate) const BYTES_PER_TOKEN: usize = 4;
+
+/// The length assumed for an image, a sound or a file. Models spend from 64 to several thousand.
+pub(crate) const TOKENS_PER_MEDIUM: usize = 1024;
+
+/// The text that an engine encodes, and what it does to the tokens afterwards.
+#[derive(Default)]
+pub(crate) struct Draft {
+    pub(crate) text: String,
+    /// Whether the tokenizer's own marks, such as a start token, go around the text.
+    pub(crate) special_tokens: bool,
+    /// Text that is encoded apart, and follows.
+    pub(crate) continuation: Option<String>,
+    /// Whether the text stops short, so that its last token may differ from the engine's.
+    pub(crate) cut: bool,
+    /// An estimate of the tokens that follow but are not known.
+    pub(crate) unknown_tokens: usize,
+}
+
+/// vLLM's `truncate_prompt_tokens`.
+#[derive(Clone, Copy)]
+pub(crate) struct Truncation {
+    keep: usize,
+    keep_start: bool,
+}
+
+impl Truncation {
+    /// What `request` asks for. A length of -1 means the model's own, which few prompts reach.
+    pub(crate) fn of(request: &Request<'_>) -> Option<Self> {
+        let keep = request.raw("truncate_prompt_tokens")?.parse().ok()?;
+        Some(Self { keep, keep_start: request.raw("truncation_side") == Some(r#""right""#) })
+    }
+
+    pub(crate) fn apply(self, ids: &mut Vec<u32>) {
+        if self.keep_start {
+            ids.truncate(self.keep);
+        } else {
+            ids.drain(..ids.len().saturating_sub(self.keep));
+        }
+    }
+}
+
+pub(crate) fn saturate(count: usize) -> u32 {
+    u32::try_from(count).unwrap_or(u32::MAX)
+}

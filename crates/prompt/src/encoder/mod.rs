@@ -1,0 +1,96 @@
+//! Text to token ids, and where a text may be cut without changing them.
+
+mod file;
+mod gaps;
+
+use std::iter;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use tokenizers::pipeline::{
+    EncodeOptions, PipelinePatternMatcher, PipelineToken, PipelineTokenizer,
+};
+
+use self::gaps::Gaps;
+use crate::config::Config;
+use crate::files::TOKENIZER;
+use crate::{LoadError, PromptError};
+
+pub(crate) use self::gaps::byte_char;
+
+pub(crate) struct Encoder {
+    pipeline: PipelineTokenizer,
+    gaps: Option<Gaps>,
+    opening: Vec<u32>,
+    closing: Vec<u32>,
+    /// False if some added token counts only as a whole word, and so depends on its neighbours.
+    can_cut: bool,
+}
+
+impl Encoder {
+    /// Builds the tokenizer that the text of a `tokenizer.json` describes.
+    pub(crate) fn load(json: &str, config: &Config) -> Result<Self, LoadError> {
+        let unusable = |problem| LoadError::content(TOKENIZER, problem);
+        let (json, gaps) = file::upgrade(json, config).map_err(unusable)?;
+        let pipeline = catch_unwind(|| tokenizers::from_json(&json))
+            .unwrap_or_else(|_| Err("its parts contradict each other".into()))
+            .map_err(unusable)?;
+        let marks = &pipeline.get_post_processor().single;
+        let ids = |marks: &[(PipelineToken, u8)]| marks.iter().map(|mark| mark.0.id()).collect();
+        let (opening, closing) = (ids(&marks.prefix), ids(&marks.suffix));
+        let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
+        let can_cut = added.values().all(|token| token.normalized || !token.single_word);
+        Ok(Self { pipeline, gaps, opening, closing, can_cut })
+    }
+
+    /// The ids that go before a text when special tokens are asked for.
+    pub(crate) fn opening(&self) -> &[u32] {
+        &self.opening
+    }
+
+    /// The ids that go after it.
+    pub(crate) fn closing(&self) -> &[u32] {
+        &self.closing
+    }
+
+    /// Appends the ids of `text` alone.
+    pub(crate) fn encode_into(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), PromptError> {
+        let encode = AssertUnwindSafe(|| {
+            let mut tokens = Vec::with_capacity(text.len() / 3);
+            self.pipeline.encode_into(text, &EncodeOptions::no_specials(), &mut tokens)?;
+            match &self.gaps {
+                Some(gaps) => gaps.mend(&self.pipeline, text, tokens, ids)?,
+                None => ids.extend_from_slice(PipelineToken::cast_slice(&tokens)),
+            }
+            tokenizers::Result::Ok(())
+        });
+        catch_unwind(encode).ok().and_then(Result::ok).ok_or(PromptError::Encode)
+    }
+
+    /// Cuts `text` into pieces whose ids, joined, are those of the whole. All but the last have at
+    /// least `min_bytes`, and texts that start alike are cut alike.
+    ///
+    /// The tokenizer first splits at its added tokens, and then normalizes and encodes what lies
+    /// between them separately. So a cut is safe just before an added token, with the whitespace
+    /// that it strips. It is not safe after one: the start of a text may gain a space.
+    pub(crate) fn pieces<'a>(
+        &'a self,
+        text: &'a str,
+        min_bytes: usize,
+    ) -> impl Iterator<Item = &'a str> {
+        let added = self.pipeline.get_added_vocabulary();
+        let mut searched = if self.can_cut { 0 } else { text.len() };
+        let mut cuts = iter::from_fn(move || {
+            let ((start, end), _) = added.extract_next(text.as_bytes(), searched, false, false)?;
+            searched = end;
+            Some(start)
+        })
+        .fuse();
+        let mut start = 0;
+        iter::from_fn(move || {
+            let end = cuts.find(|&cut| cut >= start + min_bytes.max(1)).unwrap_or(text.len());
+            let piece = &text[start..end];
+            start = end;
+            (!piece.is_empty()).then_some(piece)
+        })
+    }
+}

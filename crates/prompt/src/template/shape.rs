@@ -1,0 +1,193 @@
+//! What an engine concludes from reading a template: above all, whether it wants a message's
+//! content as a string or as a list of parts.
+
+use std::collections::BTreeSet;
+
+use minijinja::machinery::ast::{Call, CallArg, Expr, ForLoop, Macro, Set, Stmt};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    /// vLLM passes parts if it can trace some loop back to the content of a message.
+    pub(crate) parts_for_vllm: bool,
+    /// SGLang goes by a few customary names.
+    pub(crate) parts_for_sglang: bool,
+    pub(crate) knows_developer: bool,
+}
+
+impl Shape {
+    pub(super) fn of(text: &str, root: &Stmt<'_>) -> Self {
+        let mut outline = Outline::default();
+        outline.statement(root, None);
+        let customary = Names::from(["message", "msg", "m"].map(String::from));
+        Self {
+            parts_for_vllm: outline.loops_over_content(),
+            parts_for_sglang: ["image", "audio", "video", "vision"]
+                .iter()
+                .any(|w| text.contains(w))
+                || outline.loops.iter().any(|(each, _)| is_content_of(&each.iter, &customary)),
+            knows_developer: text.contains("'developer'") || text.contains("\"developer\""),
+        }
+    }
+}
+
+/// Variables, with a namespace's members as `ns.name`.
+type Names = BTreeSet<String>;
+
+/// The nodes that the engines look at.
+#[derive(Default)]
+struct Outline<'a> {
+    /// Each with the macro that it is in.
+    loops: Vec<(&'a ForLoop<'a>, Option<&'a Macro<'a>>)>,
+    sets: Vec<&'a Set<'a>>,
+    calls: Vec<&'a Call<'a>>,
+}
+
+impl<'a> Outline<'a> {
+    fn loops_over_content(&self) -> bool {
+        let lists = self.message_lists();
+        let over_messages = self.loops.iter().filter(|(each, _)| is_one_of(&each.iter, &lists));
+        let messages: Names = over_messages.filter_map(|(each, _)| name(&each.target)).collect();
+        self.loops.iter().any(|(each, within)| match (&each.iter, within) {
+            (iter, _) if is_content_of(iter, &messages) => true,
+            (Expr::Var(var), Some(within)) => self.is_given_content(within, var.id, &messages),
+            (Expr::Var(var), None) => var.id == "content",
+            _ => false,
+        })
+    }
+
+    /// `messages`, and every variable that is set from it or from a part of it.
+    fn message_lists(&self) -> Names {
+        let mut copies = Vec::new();
+        for set in &self.sets {
+            let Some(target) = name(&set.target) else { continue };
+            match &set.expr {
+                Expr::Call(call) if name(&call.expr).as_deref() == Some("namespace") => {
+                    copies.extend(call.args.iter().filter_map(|arg| match arg {
+                        CallArg::Kwarg(key, value) => {
+                            Some((name(bare(value))?, format!("{target}.{key}")))
+                        }
+                        _ => None,
+                    }));
+                }
+                value => copies.extend(name(bare(value)).map(|source| (source, target))),
+            }
+        }
+        let mut lists = Names::new();
+        let mut found = vec!["messages".to_owned()];
+        while let Some(list) = found.pop() {
+            found.extend(copies.extract_if(.., |copy| copy.0 == list).map(|copy| copy.1));
+            lists.insert(list);
+        }
+        lists
+    }
+
+    /// Whether some call passes a message's content as the `parameter` of `callee`.
+    fn is_given_content(&self, callee: &Macro<'_>, parameter: &str, messages: &Names) -> bool {
+        let is_named = |expr: &Expr<'_>, wanted| matches!(expr, Expr::Var(var) if var.id == wanted);
+        let Some(place) = callee.args.iter().position(|arg| is_named(arg, parameter)) else {
+            return false;
+        };
+        let calls = self.calls.iter().filter(|call| is_named(&call.expr, callee.name));
+        calls.flat_map(|call| call.args.iter().enumerate()).any(|(index, arg)| match arg {
+            CallArg::Pos(value) => index == place && is_content_of(value, messages),
+            CallArg::Kwarg(key, value) => *key == parameter && is_content_of(value, messages),
+            _ => false,
+        })
+    }
+
+    fn statement(&mut self, statement: &'a Stmt<'a>, mut within: Option<&'a Macro<'a>>) {
+        let (expr, body, otherwise): (_, &[_], &[_]) = match statement {
+            Stmt::Template(node) => (None, &node.children, &[]),
+            Stmt::EmitExpr(node) => (Some(&node.expr), &[], &[]),
+            Stmt::IfCond(node) => (Some(&node.expr), &node.true_body, &node.false_body),
+            Stmt::WithBlock(node) => (None, &node.body, &[]),
+            Stmt::SetBlock(node) => (None, &node.body, &[]),
+            Stmt::FilterBlock(node) => (None, &node.body, &[]),
+            Stmt::CallBlock(node) => (None, &node.macro_decl.body, &[]),
+            Stmt::ForLoop(node) => {
+                self.loops.push((node, within));
+                (Some(&node.iter), &node.body, &node.else_body)
+            }
+            Stmt::Set(node) => {
+                self.sets.push(node);
+                (Some(&node.expr), &[], &[])
+            }
+            Stmt::Macro(node) => {
+                within = Some(node);
+                (None, &node.body, &[])
+            }
+            _ => return,
+        };
+        self.calls_in(expr);
+        body.iter().chain(otherwise).for_each(|inner| self.statement(inner, within));
+    }
+
+    fn calls_in(&mut self, expr: Option<&'a Expr<'a>>) {
+        let arguments = |args: &'a [CallArg<'a>]| {
+            args.iter().map(|arg| {
+                let (CallArg::Pos(value)
+                | CallArg::Kwarg(_, value)
+                | CallArg::PosSplat(value)
+                | CallArg::KwargSplat(value)) = arg;
+                value
+            })
+        };
+        let mut pending = Vec::from_iter(expr);
+        while let Some(expr) = pending.pop() {
+            match expr {
+                Expr::Call(node) => {
+                    self.calls.push(node);
+                    pending.extend(arguments(&node.args).chain([&node.expr]));
+                }
+                Expr::Filter(node) => pending.extend(arguments(&node.args).chain(&node.expr)),
+                Expr::IfExpr(node) => {
+                    pending.extend([&node.test_expr, &node.true_expr]);
+                    pending.extend(&node.false_expr);
+                }
+                Expr::BinOp(node) => pending.extend([&node.left, &node.right]),
+                Expr::UnaryOp(node) => pending.push(&node.expr),
+                Expr::Test(node) => pending.push(&node.expr),
+                Expr::Slice(node) => pending.push(&node.expr),
+                Expr::GetAttr(node) => pending.push(&node.expr),
+                Expr::GetItem(node) => pending.push(&node.expr),
+                Expr::List(node) => pending.extend(&node.items),
+                Expr::Map(node) => pending.extend(&node.values),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// `expr` without its filters, tests and slices.
+fn bare<'a>(expr: &'a Expr<'a>) -> &'a Expr<'a> {
+    match expr {
+        Expr::Filter(filter) => filter.expr.as_ref().map_or(expr, bare),
+        Expr::Test(test) => bare(&test.expr),
+        Expr::Slice(slice) => bare(&slice.expr),
+        _ => expr,
+    }
+}
+
+fn name(expr: &Expr<'_>) -> Option<String> {
+    match expr {
+        Expr::Var(var) => Some(var.id.to_owned()),
+        Expr::GetAttr(attr) => Some(format!("{}.{}", name(&attr.expr)?, attr.name)),
+        _ => None,
+    }
+}
+
+fn is_one_of(expr: &Expr<'_>, names: &Names) -> bool {
+    name(bare(expr)).is_some_and(|name| names.contains(&name))
+}
+
+fn is_content_of(expr: &Expr<'_>, messages: &Names) -> bool {
+    let (owner, key) = match bare(expr) {
+        Expr::GetAttr(attr) => (&attr.expr, Some(attr.name)),
+        Expr::GetItem(item) => match &item.subscript_expr {
+            Expr::Const(key) => (&item.expr, key.value.as_str()),
+            _ => return false,
+        },
+        _ => return false,
+    };
+    key == Some("content") && name(owner).is_some_and(|name| messages.contains(&name))
+}

@@ -1,0 +1,105 @@
+//! A slot to segments, and back.
+
+use foldhash::{HashMap, HashSet, HashSetExt};
+use warmlane_core::{BlockHash, Repeat, Tier};
+
+use super::cache::Cache;
+use crate::runs::{Place, Runs, Tip};
+use crate::{ImportError, Segment};
+
+pub(super) fn export(cache: &Cache, runs: &Runs) -> Vec<Segment> {
+    let pages = &cache.blocks.pages;
+    let mut blocks: Vec<_> =
+        pages.cells().map(|(cell, id)| (pages.place(cell), cell, id)).collect();
+    // The stable sort makes use of the order that pages have already.
+    blocks.sort_by_key(|&(place, ..)| place);
+
+    let mut segments: Vec<Segment> = Vec::new();
+    let mut expected = None;
+    for (place, cell, id) in blocks {
+        let copies = Tier::ALL.map(|tier| {
+            u32::from(pages.is_in(cell, tier)).saturating_add(cache.spares.get((id, tier)))
+        });
+        let block = (id, runs.tip(place).hash);
+        match segments.last_mut() {
+            Some(segment) if expected == Some((place, copies)) => segment.blocks.push(block),
+            _ => {
+                let (parent, depth) = runs.ancestry(place);
+                segments.push(Segment::new(depth, parent, copies, vec![block]));
+            }
+        }
+        expected = Some((place.next(), copies));
+    }
+    segments
+}
+
+/// Returns the number of blocks.
+pub(super) fn validate(segments: &[Segment], limit: usize) -> Result<usize, ImportError> {
+    let blocks = segments.iter().map(|segment| segment.blocks().len()).sum();
+    if blocks > limit {
+        return Err(ImportError::TooLarge { blocks, limit });
+    }
+    let mut ids = HashSet::with_capacity(blocks);
+    for (position, segment) in segments.iter().enumerate() {
+        if segment.blocks().is_empty() || segment.copies() == [0; 3] {
+            return Err(ImportError::Empty(position));
+        }
+        if let Some(&(id, _)) = segment.blocks().iter().find(|&&(id, _)| !ids.insert(id)) {
+            return Err(ImportError::RepeatedId(id));
+        }
+    }
+    Ok(blocks)
+}
+
+/// Fills an empty cache from valid segments.
+pub(super) fn import(cache: &mut Cache, runs: &mut Runs, segments: &[Segment]) {
+    let mut parents = locate_parents(runs, segments);
+    let mut parents_first: Vec<&Segment> = segments.iter().collect();
+    parents_first.sort_by_key(|segment| segment.depth());
+
+    for segment in parents_first {
+        let place = parents.get(&segment.parent()).copied().flatten();
+        let mut tip = Tip { hash: segment.parent(), depth: segment.depth(), place };
+        let hashes: Vec<BlockHash> = segment.blocks().iter().map(|&(_, hash)| hash).collect();
+        let mut done = 0;
+        while done < hashes.len() {
+            let stretch = runs.intern(&mut tip, &hashes[done..]);
+            let blocks = || segment.blocks()[done..].iter().zip(stretch.places());
+            for (tier, copies) in Tier::ALL.into_iter().zip(segment.copies()) {
+                let Some(spares) = copies.checked_sub(1) else { continue };
+                for (&(id, _), place) in blocks() {
+                    cache.bind(runs, id, place, tier, Repeat::Ignored);
+                    cache.spares.add((id, tier), spares);
+                }
+            }
+            for ((_, hash), place) in blocks() {
+                if let Some(parent) = parents.get_mut(hash) {
+                    *parent = Some(place);
+                }
+            }
+            done += stretch.len();
+        }
+    }
+    cache.claims.flush(runs);
+}
+
+/// The segments' parents. One that is among their own blocks gets its place as they are imported.
+/// One that the slot has lost may be stored for another slot, and only a search can find it.
+fn locate_parents(runs: &Runs, segments: &[Segment]) -> HashMap<BlockHash, Option<Place>> {
+    let mut lost: HashMap<BlockHash, u32> = segments
+        .iter()
+        .filter_map(|segment| Some((segment.parent(), segment.depth().checked_sub(1)?)))
+        .collect();
+    let mut parents: HashMap<_, _> = lost.keys().map(|&parent| (parent, None)).collect();
+    for (_, hash) in segments.iter().flat_map(Segment::blocks) {
+        lost.remove(hash);
+    }
+    if !lost.is_empty() {
+        let mut depths: Vec<u32> = lost.values().copied().collect();
+        depths.sort_unstable();
+        depths.dedup();
+        let found = runs.at_depths(&depths).filter(|(hash, _)| lost.contains_key(hash));
+        parents.extend(found.map(|(hash, place)| (hash, Some(place))));
+    }
+    parents
+}

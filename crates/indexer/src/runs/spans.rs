@@ -1,0 +1,101 @@
+//! Who holds which parts of one run.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use warmlane_core::{Slot, Tier};
+
+/// One tier of one slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Holder {
+    pub(crate) tier: Tier,
+    pub(crate) slot: Slot,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    pub(super) holder: Holder,
+    pub(super) start: u16,
+    pub(super) end: u16,
+}
+
+/// Sorted by holder, then offset. No two spans of one holder touch.
+#[derive(Debug, Default)]
+pub(super) struct Spans(SmallVec<[Span; 1]>);
+
+impl Spans {
+    pub(super) fn all(&self) -> &[Span] {
+        &self.0
+    }
+
+    pub(super) fn of_tier(&self, tier: Tier) -> &[Span] {
+        if self.only_device() {
+            return if tier == Tier::Device { &self.0 } else { &[] };
+        }
+        let start = self.0.partition_point(|span| span.holder.tier < tier);
+        &self.0[start..self.0.partition_point(|span| span.holder.tier <= tier)]
+    }
+
+    pub(super) fn only_device(&self) -> bool {
+        self.0.last().is_none_or(|span| span.holder.tier == Tier::Device)
+    }
+
+    /// The first offset at or after `offset` that `holder` lacks.
+    pub(super) fn reach(&self, holder: Holder, offset: u16) -> u16 {
+        self.0[self.touching(holder, &(offset..offset))].first().map_or(offset, |span| span.end)
+    }
+
+    /// Adds `range`, and calls `again` for each of its offsets that `holder` had already.
+    pub(super) fn add(&mut self, holder: Holder, range: Range<u16>, mut again: impl FnMut(u16)) {
+        let touching = self.touching(holder, &range);
+        let mut joined = Span { holder, start: range.start, end: range.end };
+        for span in &self.0[touching.clone()] {
+            (span.start.max(range.start)..span.end.min(range.end)).for_each(&mut again);
+            (joined.start, joined.end) = (joined.start.min(span.start), joined.end.max(span.end));
+        }
+        self.replace(touching, [joined]);
+    }
+
+    pub(super) fn remove(&mut self, holder: Holder, range: Range<u16>) {
+        let touching = self.touching(holder, &range);
+        let spans = &self.0[touching.clone()];
+        if let (Some(&first), Some(&last)) = (spans.first(), spans.last()) {
+            let around = [Span { end: range.start, ..first }, Span { start: range.end, ..last }];
+            self.replace(touching, around.into_iter().filter(|span| span.start < span.end));
+        }
+    }
+
+    pub(super) fn remove_slot(&mut self, slot: Slot) {
+        for tier in Tier::ALL {
+            self.remove(Holder { tier, slot }, 0..u16::MAX);
+        }
+    }
+
+    pub(super) fn shrink_if_sparse(&mut self) {
+        if self.0.capacity() > 4 * self.0.len() {
+            self.0.shrink_to_fit();
+        }
+    }
+
+    /// The positions of the spans of `holder` that overlap or adjoin `range`.
+    fn touching(&self, holder: Holder, range: &Range<u16>) -> Range<usize> {
+        let first = self.0.partition_point(|span| (span.holder, span.end) < (holder, range.start));
+        let touches = |span: &&Span| span.holder == holder && span.start <= range.end;
+        first..first + self.0[first..].iter().take_while(touches).count()
+    }
+
+    /// Overwrites in place where it can, as a popular run has thousands of spans to shift.
+    fn replace(&mut self, mut old: Range<usize>, new: impl IntoIterator<Item = Span>) {
+        for span in new {
+            if old.is_empty() {
+                self.0.insert(old.start, span);
+            } else {
+                self.0[old.start] = span;
+            }
+            old.start += 1;
+        }
+        if !old.is_empty() {
+            self.0.drain(old);
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The indexes through their public API.
+
+mod approximate;
+mod events;
+mod memory;
+mod oracle;
+mod random;
+mod snapshots;
+mod support;

@@ -1,0 +1,8 @@
+//! The pool on virtual time, and its async handle on paused time.
+
+mod bench;
+mod booking;
+mod caches;
+mod chaos;
+mod queue;
+mod shell;

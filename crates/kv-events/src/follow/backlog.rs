@@ -35,3 +35,20 @@ impl Backlog {
         Some(message)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_go_past_either_bound() {
+        for (batches, bytes) in [(MAX_BATCHES, 1), (2, MAX_PAYLOAD_BYTES)] {
+            let mut backlog = Backlog::default();
+            for seq in 0..=batches as u64 {
+                let cursor = crate::Cursor::new(seq, 0);
+                backlog.push(Message { cursor, payload: Ok(vec![0; bytes]) });
+            }
+            assert_eq!(backlog.pop_through(u64::MAX).map(|oldest| oldest.seq()), Some(1));
+        }
+    }
+}

@@ -50,6 +50,11 @@ impl<'a> Delivery<'a> {
         Some(self.recent[place] == other)
     }
 
+    /// Whether so many batches have followed number `seq` that it is forgotten.
+    pub(super) fn is_long_past(&self, seq: u64) -> bool {
+        self.recent.len() == REMEMBERED && seq < self.recent[0].seq()
+    }
+
     pub(super) fn is_caught_up(&self) -> bool {
         self.caught_up
     }

@@ -89,3 +89,47 @@ pub(super) fn encode(flags: u8, frames: &[&[u8]]) -> Vec<u8> {
     }
     bytes
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn long_header(flags: u8, length: u64) -> Vec<u8> {
+        [&[flags | LONG][..], &length.to_be_bytes()].concat()
+    }
+
+    #[test]
+    fn where_the_bytes_are_cut_changes_nothing() {
+        let short = encode(0, &[b"", b"topic", b""]);
+        let bytes =
+            [short, long_header(0, 300), vec![7; 300], encode(COMMAND, &[b"ping"])].concat();
+        for size in 1..=bytes.len() {
+            let (mut framer, mut seen) = (Framer::default(), Vec::new());
+            for mut chunk in bytes.chunks(size) {
+                while let Some(message) = framer.push(&mut chunk) {
+                    seen.push((message.frames, message.is_command));
+                }
+                assert!(chunk.is_empty());
+            }
+            let expected = [
+                (vec![vec![], b"topic".to_vec(), vec![]], false),
+                (vec![vec![7; 300]], false),
+                (vec![b"ping".to_vec()], true),
+            ];
+            assert_eq!(seen, expected, "in pieces of {size}");
+        }
+    }
+
+    #[test]
+    fn neither_a_claimed_length_nor_endless_frames_take_memory() {
+        let held = |bytes: Vec<u8>| {
+            let mut framer = Framer::default();
+            assert_eq!(framer.push(&mut &bytes[..]), None);
+            let frames = &framer.message.frames;
+            frames.len() + frames.iter().map(Vec::capacity).sum::<usize>()
+        };
+        assert_eq!(held([long_header(0, u64::MAX), vec![0; 10_000]].concat()), 1);
+        assert_eq!(held(long_header(0, MAX_MESSAGE_BYTES)), 1);
+        assert_eq!(held([MORE, 0].repeat(10_000)), MAX_FRAMES);
+    }
+}

@@ -6,6 +6,8 @@ mod framing;
 mod message;
 mod replay;
 mod sequencer;
+#[cfg(test)]
+mod simulation;
 mod socket;
 
 use std::convert::Infallible;
@@ -59,26 +61,12 @@ impl Source {
 ///
 /// ```no_run
 /// use warmlane_core::EngineKind;
-/// use warmlane_kv_events::{Batch, Cursor, Notice, Reset, Sink, Source, follow};
+/// use warmlane_kv_events::{Sink, Source, follow};
 ///
-/// struct Print;
-///
-/// impl Sink for Print {
-///     fn batch(&self, batch: Batch, cursor: Cursor) {
-///         println!("batch {}: {} events", cursor.seq(), batch.events.len());
-///     }
-///     fn reset(&self, why: Reset) {
-///         println!("starting again: {why}");
-///     }
-///     fn notice(&self, notice: Notice) {
-///         println!("{notice:?}");
-///     }
-/// }
-///
-/// # async fn run() {
+/// # async fn run(sink: &dyn Sink) {
 /// let mut source = Source::new("tcp://127.0.0.1:5557", EngineKind::Vllm);
 /// source.replay = Some("tcp://127.0.0.1:5558".into());
-/// follow(source, &Print).await;
+/// follow(source, sink).await;
 /// # }
 /// ```
 pub async fn follow(source: Source, sink: &dyn Sink) -> Infallible {
@@ -126,17 +114,24 @@ async fn listen(
         consume_budget().await;
         tokio::select! {
             live = socket.receive() => {
-                match live.map(|multipart| Envelope::live(multipart).map(|live| topics.admit(live))) {
-                    Ok(Ok(Some(message))) => sequencer.live(message),
-                    Ok(Ok(None)) => sequencer.heard_live(),
-                    Ok(Err(error)) => sink.notice(Notice::Corrupt(error)),
+                let multipart = match live {
+                    Ok(multipart) => multipart,
                     Err(error) => return error.to_string(),
+                };
+                match Envelope::live(multipart).map(|envelope| topics.admit(envelope)) {
+                    Ok(Some(message)) => sequencer.live(message),
+                    Ok(None) => sequencer.heard_live(),
+                    Err(error) => sink.notice(Notice::Corrupt(error)),
                 }
                 patience = QUIET[0];
                 quiet.as_mut().reset(Instant::now() + patience);
             }
             reply = replay.next() => match reply {
-                Ok(Some(reply)) => topics.admit(reply).into_iter().for_each(|message| sequencer.replayed(message)),
+                Ok(Some(envelope)) => {
+                    if let Some(message) = topics.admit(envelope) {
+                        sequencer.replayed(message);
+                    }
+                }
                 Ok(None) => sequencer.replay_ended(),
                 Err(error) => sequencer.replay_failed(format!("{replay_endpoint}: {error}")),
             },

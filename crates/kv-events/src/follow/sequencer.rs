@@ -28,8 +28,8 @@ pub(super) enum Command {
 /// A replay request whose answer has not ended.
 struct Request {
     anchor: Option<Cursor>,
-    answered: bool,
-    delivered: bool,
+    /// The number of the latest reply.
+    reached: Option<u64>,
     /// Whether the event socket has shown since, or just before, that it is alive.
     heard_live: bool,
 }
@@ -118,6 +118,10 @@ impl<'a> Sequencer<'a> {
                 self.link.backlog.push(message);
                 return if self.can_replay() { self.ask() } else { self.give_up() };
             }
+            // Later batches may lag behind replay, but a connection's first cannot by this much.
+            None if self.link.verified && self.out.is_long_past(message.seq()) => {
+                return self.contradicted(Reset::Restarted);
+            }
             _ => self.link.backlog.push(message),
         }
         if !self.release(None) || self.link.backlog.is_empty() || self.link.request.is_some() {
@@ -134,17 +138,15 @@ impl<'a> Sequencer<'a> {
 
     pub(super) fn replayed(&mut self, message: Message) {
         let Some(request) = &mut self.link.request else { return };
-        let first = !mem::replace(&mut request.answered, true);
         let (anchor, heard_live) = (request.anchor, request.heard_live);
+        if anchor.is_some_and(|anchor| message.seq() < anchor.seq()) {
+            return;
+        }
+        let reached = request.reached.replace(message.seq());
         self.replay_is_down = false;
 
-        match anchor.filter(|_| first) {
+        match anchor.filter(|_| reached.is_none()) {
             Some(anchor) if message.cursor == anchor => self.link.verified = true,
-            // Not what was asked for, but harmless.
-            Some(anchor) if message.seq() < anchor.seq() => {
-                self.link.request.iter_mut().for_each(|request| request.answered = false);
-                return;
-            }
             Some(anchor) if message.seq() == anchor.seq() => return self.disown(Reset::Restarted),
             // The anchor has left the engine's buffer. Only an unbroken event socket can vouch.
             Some(_) if !(self.link.verified && heard_live) => {
@@ -154,7 +156,7 @@ impl<'a> Sequencer<'a> {
         }
 
         // An answer starts where the buffer does. A later gap is most likely a dropped reply.
-        if !first && message.seq() > self.out.next() && self.ask_again() {
+        if reached.is_some_and(|reached| message.seq() > reached + 1) && self.ask_again() {
             return;
         }
         if !self.release(message.seq().checked_sub(1)) {
@@ -162,7 +164,6 @@ impl<'a> Sequencer<'a> {
         }
         if message.seq() >= self.out.next() {
             self.link.repaired += u64::from(self.out.is_caught_up());
-            self.link.request.iter_mut().for_each(|request| request.delivered = true);
             self.out.deliver(message);
         } else if self.out.agrees_with(message.cursor) == Some(false) {
             return self.contradicted(Reset::Restarted);
@@ -175,7 +176,7 @@ impl<'a> Sequencer<'a> {
     pub(super) fn replay_ended(&mut self) {
         let Some(request) = &self.link.request else { return };
         self.replay_is_down = false;
-        if !request.answered {
+        if request.reached.is_none() {
             match request.anchor {
                 // This process has not got as far as the anchor.
                 Some(_) if !(self.link.verified && request.heard_live) => {
@@ -211,13 +212,15 @@ impl<'a> Sequencer<'a> {
 
     fn ask(&mut self) {
         let (anchor, heard_live) = (self.out.cursor(), !self.link.backlog.is_empty());
-        self.link.request = Some(Request { anchor, answered: false, delivered: false, heard_live });
+        self.link.request = Some(Request { anchor, reached: None, heard_live });
         self.command = Some(Command::Ask(anchor.map_or(0, Cursor::seq)));
     }
 
     /// Repeats the request, unless that has stopped helping.
     fn ask_again(&mut self) -> bool {
-        let helped = self.link.request.as_ref().is_some_and(|request| request.delivered);
+        let helped = self.link.request.as_ref().is_some_and(|request| {
+            request.reached.is_some() && request.anchor != self.out.cursor()
+        });
         self.link.fruitless = if helped { 0 } else { self.link.fruitless + 1 };
         let again = self.link.fruitless < ATTEMPTS;
         if again {
@@ -285,7 +288,7 @@ impl<'a> Sequencer<'a> {
     /// The two sockets tell different stories. Most likely the event socket's process is gone.
     fn contradicted(&mut self, why: Reset) {
         self.out.reset(why);
-        self.contradictions += 1;
+        self.contradictions += u32::from(why == Reset::Restarted && self.link.last_live.is_some());
         if self.contradictions == CONTRADICTIONS {
             self.out.notice(Notice::ReplayFailed(
                 "it does not hold what the event socket sends, so it is no longer asked; \

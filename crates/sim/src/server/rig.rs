@@ -1,0 +1,181 @@
+//! What a test can do to a server and see of it. All of it outlives a restart.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+/// Ways for a server to misbehave. Those about replies spare probes, and are read as each request
+/// arrives; a stall also ends as soon as it is taken away.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Faults {
+    /// Answers with this status after this delay.
+    pub reject: Option<(u16, Duration)>,
+    /// Gives a streamed request its rejection as the first event of a 200, as vLLM can.
+    pub reject_in_stream: bool,
+    /// Where replies stop and wait.
+    pub stall: Option<Stall>,
+    /// Breaks the connection once a reply has this many tokens.
+    pub die_after: Option<u32>,
+    /// Sends half of the next event before `die_after` breaks a stream.
+    pub die_mid_frame: bool,
+    /// The tokens in each chunk of a stream, repeated as needed. Empty means one.
+    pub chunk_tokens: Vec<u32>,
+    /// Makes `/health` answer 503.
+    pub unhealthy: bool,
+    /// Leaves out this many of the next event batches, and counts down. Replay still has them.
+    pub drop_batches: u32,
+    /// Ranks that record no events.
+    pub silent_ranks: Vec<u32>,
+    /// The block size that discovery gives instead of the true one.
+    pub advertised_block_size: Option<u32>,
+}
+
+/// A point at which a reply waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stall {
+    /// Before anything is sent or computed.
+    BeforeHeaders,
+    /// After a stream's headers, before anything is computed.
+    AfterHeaders,
+    /// Once this many tokens are out.
+    AfterTokens(u32),
+}
+
+/// A request as it arrived.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Received {
+    /// The path and query.
+    pub path: String,
+    /// The headers.
+    pub headers: HeaderMap,
+    /// The body, byte for byte.
+    pub body: Bytes,
+}
+
+impl Received {
+    /// Whether a router sent it on its own account, with `x-warmlane-probe`.
+    pub fn is_probe(&self) -> bool {
+        self.headers.contains_key("x-warmlane-probe")
+    }
+}
+
+/// A server's counts. Those of requests cover the inference routes and leave out probes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Requests that have arrived.
+    pub requests: u64,
+    /// Requests that have not ended.
+    pub running: usize,
+    /// The most that ran at once.
+    pub peak_running: usize,
+    /// Requests that were served to their end.
+    pub completed: u64,
+    /// The prompt tokens of admitted sequences.
+    pub prompt_tokens: u64,
+    /// How many of those were cached.
+    pub cached_tokens: u64,
+    /// KV blocks in use, including those that a prefill holds for its decode.
+    pub held_blocks: usize,
+    /// Prefills whose KV was never collected, and was freed when the lease ended.
+    pub expired_leases: u64,
+    /// Connections to the event sockets.
+    pub subscribers: usize,
+}
+
+const MAX_RECORDS: usize = 4096;
+const MAX_RECORD_BYTES: usize = 16 << 20;
+
+/// The latest requests. The newest is kept whatever its size.
+#[derive(Default)]
+pub(super) struct Record {
+    pub(super) requests: VecDeque<Received>,
+    bytes: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Rig {
+    pub(super) faults: watch::Sender<Faults>,
+    pub(super) stats: Mutex<Stats>,
+    pub(super) traffic: Mutex<Record>,
+    pub(super) probes: Mutex<Record>,
+}
+
+impl Rig {
+    pub(super) fn record(&self, request: &Received) {
+        // Header values are views into a connection's read buffer, which they would keep alive.
+        let headers = request
+            .headers
+            .iter()
+            .filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)));
+        let request = Received { headers: headers.collect(), ..request.clone() };
+        let mut record = if request.is_probe() { &self.probes } else { &self.traffic }.lock();
+        record.bytes += request.body.len();
+        while (record.requests.len() >= MAX_RECORDS || record.bytes > MAX_RECORD_BYTES)
+            && let Some(oldest) = record.requests.pop_front()
+        {
+            record.bytes -= oldest.body.len();
+        }
+        record.requests.push_back(request);
+    }
+
+    /// Whether the next event batch is one to leave out.
+    pub(super) fn drops_batch(&self) -> bool {
+        let mut drops = false;
+        self.faults.send_if_modified(|faults| {
+            drops = faults.drop_batches > 0;
+            faults.drop_batches -= u32::from(drops);
+            false
+        });
+        drops
+    }
+}
+
+/// One inference request in the counts, and the faults that it met on arrival.
+pub(super) struct Visit {
+    /// `None` for a probe.
+    rig: Option<Arc<Rig>>,
+    pub(super) faults: Faults,
+}
+
+impl Visit {
+    pub(super) fn begin(rig: &Arc<Rig>, request: &Received) -> Self {
+        if request.is_probe() {
+            return Self { rig: None, faults: Faults::default() };
+        }
+        let visit = Self { rig: Some(Arc::clone(rig)), faults: rig.faults.borrow().clone() };
+        visit.count(|stats| {
+            stats.requests += 1;
+            stats.running += 1;
+            stats.peak_running = stats.peak_running.max(stats.running);
+        });
+        visit
+    }
+
+    pub(super) fn count(&self, change: impl FnOnce(&mut Stats)) {
+        if let Some(rig) = &self.rig {
+            change(&mut rig.stats.lock());
+        }
+    }
+
+    /// Waits for as long as replies are to stall at `point`.
+    pub(super) async fn pass(&self, point: Stall) {
+        if let Some(rig) = self.rig.as_ref().filter(|_| self.faults.stall == Some(point)) {
+            let _ = rig.faults.subscribe().wait_for(|faults| faults.stall != Some(point)).await;
+        }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.count(|stats| stats.running -= 1);
+    }
+}

@@ -1,0 +1,40 @@
+use crate::project::Project;
+
+#[test]
+fn a_crate_that_leans_on_another_s_features_fails_and_the_rest_still_run() {
+    let project = Project::new();
+    project.member("core", "[features]\nextra = []");
+    project
+        .write("crates/core/src/lib.rs", "#[test] fn has() { assert!(cfg!(feature = \"extra\")) }");
+    project.member(
+        "ledger",
+        "[dependencies]\nwarmlane-core = { path = '../core', features = ['extra'] }",
+    );
+    project.write("crates/ledger/src/lib.rs", "#[test] fn later() {}");
+
+    project.fails("test", &["failed\n  core: ", "test later ... ok"]);
+    project.passes("test ledger");
+    project.fails("test warmlane-core", &["test has ... FAILED"]);
+    project.fails("test nothing", &["is not one of: core, ledger"]);
+}
+
+#[test]
+fn bench_peers_passes_on_its_arguments_and_its_failure() {
+    let project = Project::new();
+    project.member("peers", "[workspace]");
+    let main = r#"fn main() { assert!(std::env::args().skip(1).eq(["index", "--quick"])) }"#;
+    project.write("crates/peers/src/main.rs", main);
+    project.passes("bench peers index --quick");
+    project.fails("bench peers other", &["assertion failed"]);
+}
+
+#[test]
+fn a_wrong_command_is_refused_with_the_right_ones() {
+    let project = Project::new();
+    project.fails("docs-links --offline", &["docs-links [--online]"]);
+    project.fails("lint spelling", &["fmt, layers, clippy, doc"]);
+    project.fails("bench", &["peers"]);
+    project.fails("fuzz", &["events, stream"]);
+    project.fails("fuzz events --seconds 0", &["above 0"]);
+    project.fails("fuzz events", &["no fixture gives a seed"]);
+}

@@ -1,0 +1,115 @@
+//! What is known of a running engine.
+
+use warmlane_core::{BlockSize, EngineKind};
+
+/// The most data-parallel ranks behind one URL.
+pub(crate) const MAX_RANKS: u32 = 1024;
+
+/// An engine as discovery found it, with the operator's overrides applied.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Facts {
+    /// Which engine it is.
+    pub engine: EngineKind,
+    /// Its base model under each of its names, and its LoRA adapters.
+    pub models: Vec<ModelCard>,
+    /// Its block size, if it states one.
+    pub block_size: Option<BlockSize>,
+    /// The tokens that each rank's cache holds.
+    pub kv_tokens: Option<u64>,
+    /// Its data-parallel ranks.
+    pub ranks: Vec<RankFacts>,
+    /// Whether it says that prefix caching is on.
+    pub prefix_caching: Option<bool>,
+    /// Where an SGLang prefill worker meets its decode workers.
+    pub bootstrap_port: Option<u16>,
+}
+
+impl Facts {
+    /// The most data-parallel ranks behind one URL.
+    pub const MAX_RANKS: u32 = MAX_RANKS;
+
+    /// An engine with one rank and no events.
+    pub fn new(engine: EngineKind, models: Vec<ModelCard>) -> Self {
+        Self {
+            engine,
+            models,
+            block_size: None,
+            kv_tokens: None,
+            ranks: vec![RankFacts::new(0, None)],
+            prefix_caching: None,
+            bootstrap_port: None,
+        }
+    }
+
+    /// The model whose pool it joins: the first that is no adapter.
+    pub fn base_model(&self) -> Option<&ModelCard> {
+        self.models.iter().find(|card| !card.adapter).or(self.models.first())
+    }
+
+    /// Whether `other` describes the same engine, apart from its aliases and adapters.
+    pub(crate) fn same_engine(&self, other: &Self) -> bool {
+        let essence = |facts: &Self| Self {
+            models: facts.base_model().cloned().into_iter().collect(),
+            ..facts.clone()
+        };
+        essence(self) == essence(other)
+    }
+}
+
+/// One name that a worker serves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ModelCard {
+    /// The name that requests use.
+    pub id: String,
+    /// The hub id or folder that the engine loaded it from.
+    pub source: Option<String>,
+    /// Whether it is a LoRA adapter.
+    pub adapter: bool,
+    /// Its context length.
+    pub max_model_len: Option<u64>,
+}
+
+impl ModelCard {
+    /// A base model called `id`.
+    pub fn new(id: impl Into<String>) -> Self {
+        Self { id: id.into(), source: None, adapter: false, max_model_len: None }
+    }
+}
+
+/// One data-parallel rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RankFacts {
+    /// Its number.
+    pub dp_rank: u32,
+    /// Where it publishes cache events.
+    pub events: Option<EventSocket>,
+}
+
+impl RankFacts {
+    /// Rank `dp_rank`, publishing on `events`.
+    pub fn new(dp_rank: u32, events: Option<EventSocket>) -> Self {
+        Self { dp_rank, events }
+    }
+}
+
+/// Where a rank publishes cache events.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EventSocket {
+    /// The publishing socket, as `tcp://HOST:PORT`.
+    pub endpoint: String,
+    /// The replay socket.
+    pub replay: Option<String>,
+    /// The only topic to accept; any, if `None`.
+    pub topic: Option<String>,
+}
+
+impl EventSocket {
+    /// A socket without replay, on any topic.
+    pub fn new(endpoint: impl Into<String>) -> Self {
+        Self { endpoint: endpoint.into(), replay: None, topic: None }
+    }
+}

@@ -1,0 +1,64 @@
+//! What the routing host tells the fleet about each request.
+
+use warmlane_core::{Target, View};
+
+use crate::Signal;
+
+/// Hears how requests fared on their workers. [`Fleet`](crate::Fleet) is one; `()` ignores it all.
+pub trait Monitor: Send + Sync {
+    /// An attempt on `target` failed through no fault of the client.
+    fn failed(&self, target: &Target, signal: Signal);
+
+    /// `target` served a request to its end.
+    fn served(&self, target: &Target, evidence: Evidence<'_>);
+}
+
+impl Monitor for () {
+    fn failed(&self, _: &Target, _: Signal) {}
+
+    fn served(&self, _: &Target, _: Evidence<'_>) {}
+}
+
+/// The token counts that an engine reported for a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The prompt's length.
+    pub prompt_tokens: Option<u32>,
+    /// How much of the prompt was cached.
+    pub cached_tokens: Option<u32>,
+    /// The output's length.
+    pub output_tokens: Option<u32>,
+}
+
+impl Usage {
+    /// Takes each figure that `newer` has.
+    pub fn update(&mut self, newer: Self) {
+        self.prompt_tokens = newer.prompt_tokens.or(self.prompt_tokens);
+        self.cached_tokens = newer.cached_tokens.or(self.cached_tokens);
+        self.output_tokens = newer.output_tokens.or(self.output_tokens);
+    }
+}
+
+/// What the router believed about a request, beside what the engine reported.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Evidence<'a> {
+    /// The prompt as the router saw it, for each layout in the pool.
+    pub views: &'a [View],
+    /// The cached tokens that events had confirmed when it was routed.
+    pub confirmed_tokens: u32,
+    /// The cached tokens that the router expected, prediction included.
+    pub expected_tokens: u32,
+    /// The engine's own counts.
+    pub usage: Usage,
+    /// Why the model's tokenizer could not handle this prompt, if it could not.
+    pub untokenized: Option<&'a str>,
+}
+
+impl<'a> Evidence<'a> {
+    /// Evidence of a prompt of which nothing was expected to be cached.
+    pub fn new(views: &'a [View], usage: Usage) -> Self {
+        Self { views, confirmed_tokens: 0, expected_tokens: 0, usage, untokenized: None }
+    }
+}

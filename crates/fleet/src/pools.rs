@@ -1,0 +1,48 @@
+//! The schedulers that serve one model.
+
+use std::sync::Arc;
+
+use warmlane_core::{Layout, PoolRole};
+use warmlane_scheduler::Schedule;
+
+/// One scheduler for each role that a model's workers play.
+#[derive(Clone, Default)]
+pub struct Pools {
+    pools: Vec<(PoolRole, Arc<dyn Schedule>)>,
+}
+
+impl Pools {
+    /// Adds the pool for `role`, in place of any other.
+    #[must_use]
+    pub fn with(mut self, role: PoolRole, pool: Arc<dyn Schedule>) -> Self {
+        self.pools.retain(|(held, _)| *held != role);
+        self.pools.push((role, pool));
+        self
+    }
+
+    /// The pool for `role`.
+    pub fn get(&self, role: PoolRole) -> Option<&dyn Schedule> {
+        self.pools.iter().find(|(held, _)| *held == role).map(|(_, pool)| &**pool)
+    }
+
+    /// Whether the pool for `role` has a worker in use.
+    pub fn has(&self, role: PoolRole) -> bool {
+        self.get(role).is_some_and(Schedule::has_capacity)
+    }
+
+    /// Whether any worker that can produce output is in use.
+    pub fn can_serve(&self) -> bool {
+        self.has(PoolRole::Aggregated) || self.has(PoolRole::Decode)
+    }
+
+    /// Each distinct layout among the pools' workers.
+    pub fn layouts(&self) -> Vec<Layout> {
+        let mut layouts = Vec::new();
+        for (_, pool) in &self.pools {
+            layouts.extend_from_slice(&pool.layouts());
+        }
+        layouts.sort_unstable();
+        layouts.dedup();
+        layouts
+    }
+}

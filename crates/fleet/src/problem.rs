@@ -1,0 +1,78 @@
+//! A reason why a worker is not served exactly, with its remedy.
+
+/// The kind of a [`Problem`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Code {
+    /// The worker does not answer.
+    Unreachable,
+    /// The engine does not reuse prefixes.
+    PrefixCachingOff,
+    /// The engine could publish cache events, but names no socket.
+    EventsOff,
+    /// Nothing listens on its event socket.
+    EventsUnreachable,
+    /// Its event socket is connected, but says nothing of the prompts that it serves.
+    EventsSilent,
+    /// One data-parallel rank is silent while others are not.
+    SilentRank,
+    /// Its events come under another topic than the configured one.
+    WrongTopic,
+    /// Its event frames cannot be decoded.
+    CorruptEvents,
+    /// Its events have another block size than was advertised or configured.
+    BlockSizeMismatch,
+    /// Some of its events were missed for good.
+    IndexIncomplete,
+    /// Its model's tokenizer did not load.
+    NoTokenizer,
+    /// The router and the engine make different tokens of one request.
+    TokenizerMismatch,
+    /// The router's tokenizer or template fails on requests that the engine serves.
+    UntokenizedPrompts,
+}
+
+impl Code {
+    /// Its name in logs and the admin API.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Unreachable => "unreachable",
+            Self::PrefixCachingOff => "prefix_caching_off",
+            Self::EventsOff => "events_off",
+            Self::EventsUnreachable => "events_unreachable",
+            Self::EventsSilent => "events_silent",
+            Self::SilentRank => "silent_rank",
+            Self::WrongTopic => "wrong_topic",
+            Self::CorruptEvents => "corrupt_events",
+            Self::BlockSizeMismatch => "block_size_mismatch",
+            Self::IndexIncomplete => "index_incomplete",
+            Self::NoTokenizer => "no_tokenizer",
+            Self::TokenizerMismatch => "tokenizer_mismatch",
+            Self::UntokenizedPrompts => "untokenized_prompts",
+        }
+    }
+}
+
+/// Something that keeps cache routing from working on a worker.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    code: Code,
+    message: String,
+}
+
+impl Problem {
+    /// A problem whose `message` says what was seen and how to mend it.
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    /// Its kind.
+    pub fn code(&self) -> Code {
+        self.code
+    }
+
+    /// What was seen, and the remedy.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+}

@@ -1,0 +1,183 @@
+//! One attempt at a request: on one worker, or on a prefill and a decode worker.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+use warmlane_core::{Decision, PoolRole, Target};
+use warmlane_fleet::Pools;
+use warmlane_observe::{CachedTokens, Decided, Observation};
+use warmlane_scheduler::{Ask, Refusal};
+
+use crate::guard::Held;
+use crate::handoff::{Handoff, PrefillLeg};
+use crate::{Backend, FailureKind, Handshake, Host, Job, Order, RequestGuard, ServeError};
+
+type Outcome<T, B> = Result<T, ServeError<<B as Backend>::Answer>>;
+
+/// What lasts from one attempt at a request to the next.
+pub(crate) struct Attempts<'a, B: Backend> {
+    host: &'a Host<B>,
+    pools: &'a Pools,
+    job: Job<B::Request>,
+    guard: &'a mut RequestGuard,
+    /// Blocks that a prefill worker holds and that no decode worker has been told of yet.
+    handoff: Option<Handoff<B>>,
+    retrying: bool,
+    /// Routing time counts from the request's arrival, but only for its first decision.
+    routing_since: Option<Instant>,
+}
+
+impl<'a, B: Backend> Attempts<'a, B> {
+    pub(crate) fn new(
+        host: &'a Host<B>,
+        pools: &'a Pools,
+        job: Job<B::Request>,
+        guard: &'a mut RequestGuard,
+    ) -> Self {
+        let routing_since = Some(job.received);
+        Self { host, pools, job, guard, handoff: None, retrying: false, routing_since }
+    }
+
+    pub(crate) fn ask(&mut self) -> &mut Ask {
+        &mut self.job.ask
+    }
+
+    pub(crate) fn give_up_booking(&mut self) {
+        self.guard.let_go();
+        self.retrying = true;
+    }
+
+    pub(crate) async fn next(&mut self) -> Outcome<(B::Reply, Target), B> {
+        let split = self.host.splits(self.pools, &self.job, false);
+        let role = if split { PoolRole::Decode } else { PoolRole::Aggregated };
+        let mut ask = ask_for(role, &self.job);
+        ask.local_prefill = split && self.handoff.is_none() && !self.wants_prefill_pool();
+        let held = self.book(role, &ask).await?;
+        let decision = held.decision.clone();
+        self.guard.hold(held);
+        if std::mem::take(&mut self.retrying) {
+            self.host.witnesses.observer.observe(Observation::Retried);
+        }
+        let (reply, remote_prefill) = match split {
+            true => self.split(&decision).await?,
+            false => (self.send(decision.winner(), None).await?, None),
+        };
+        self.guard.answered(remote_prefill);
+        Ok((reply, decision.winner().clone()))
+    }
+
+    fn pinned_to_prefill(&self) -> bool {
+        self.job.ask.pin.is_some() && self.job.pinned_role == PoolRole::Prefill
+    }
+
+    fn wants_prefill_pool(&self) -> bool {
+        self.job.splittable && (self.pools.has(PoolRole::Prefill) || self.pinned_to_prefill())
+    }
+
+    async fn book(&mut self, role: PoolRole, ask: &Ask) -> Result<Held, Refusal> {
+        let since = self.routing_since.take().unwrap_or_else(Instant::now);
+        let placement = self.pools.get(role).ok_or(Refusal::NoWorker)?.schedule(ask).await?;
+        let decision = Arc::new(placement.decision);
+        let mut decided = Decided::new(decision.clone());
+        decided.queued = placement.waited;
+        decided.routing = since.elapsed().saturating_sub(placement.waited);
+        self.host.witnesses.observer.observe(Observation::Decided(decided));
+        Ok(Held { booking: placement.booking, decision })
+    }
+
+    async fn send(&self, target: &Target, ticket: Option<&B::Ticket>) -> Outcome<B::Reply, B> {
+        let sent = self.host.backend.send(&self.job.request, target, ticket).await;
+        sent.map_err(|failure| ServeError::Failed { target: target.clone(), failure })
+    }
+
+    async fn split(&mut self, decode: &Decision) -> Outcome<(B::Reply, Option<CachedTokens>), B> {
+        let target = decode.winner();
+        let (mut reply, cached) = match self.handoff.take() {
+            Some(handoff) => self.collect(target, handoff).await?,
+            None => match self.book_prefill(decode).await? {
+                Some(prefill) => self.both_legs(prefill, target).await?,
+                None => return Ok((self.send(target, None).await?, None)),
+            },
+        };
+        if let Some(cached_tokens) = cached.delivered {
+            self.host.backend.credit_prefill(&mut reply, cached_tokens);
+        }
+        Ok((reply, Some(cached)))
+    }
+
+    /// The prefill worker's booking, or `None` if the decode worker is to serve alone.
+    async fn book_prefill(&mut self, decode: &Decision) -> Result<Option<Held>, Refusal> {
+        let may_go_alone =
+            self.host.backend.serves_alone(decode.winner()) && !self.pinned_to_prefill();
+        let skip = self.host.skip.filter(|_| may_go_alone);
+        let booked = match Order::after(decode, self.wants_prefill_pool(), skip) {
+            Order::DecodeAlone => Err(Refusal::NoWorker),
+            Order::RemotePrefill => {
+                self.book(PoolRole::Prefill, &ask_for(PoolRole::Prefill, &self.job)).await
+            }
+        };
+        match booked {
+            Ok(held) => Ok(Some(held)),
+            Err(Refusal::NoWorker) if may_go_alone => Ok(None),
+            Err(refusal) => {
+                self.guard.let_go();
+                Err(refusal)
+            }
+        }
+    }
+
+    async fn both_legs(
+        &mut self,
+        prefill: Held,
+        decode: &Target,
+    ) -> Outcome<(B::Reply, CachedTokens), B> {
+        let handshake = self.host.backend.handshake(prefill.decision.winner());
+        let leg = PrefillLeg::new(self.host, self.pools, &self.job);
+        match handshake {
+            Handshake::Sequential => {
+                let handoff = leg.run_apart(prefill).await?;
+                self.collect(decode, handoff).await
+            }
+            Handshake::Concurrent(ticket) => {
+                // Each engine waits minutes for the other, so the first failure drops its peer.
+                let prefilled = leg.run(prefill, Some(&ticket));
+                let (handoff, reply) =
+                    tokio::try_join!(prefilled, self.send(decode, Some(&ticket)))?;
+                Ok((reply, handoff.collected()))
+            }
+        }
+    }
+
+    async fn collect(
+        &mut self,
+        decode: &Target,
+        mut handoff: Handoff<B>,
+    ) -> Outcome<(B::Reply, CachedTokens), B> {
+        let error = match self.send(decode, handoff.ticket()).await {
+            Ok(reply) => return Ok((reply, handoff.collected())),
+            Err(error) => error,
+        };
+        if let ServeError::Failed { failure, .. } = &error {
+            if failure.kind != FailureKind::Invalid {
+                handoff.avoid(decode);
+            }
+            if matches!(failure.kind, FailureKind::Unreachable | FailureKind::Busy) {
+                self.handoff = Some(handoff);
+            }
+        }
+        Err(error)
+    }
+}
+
+/// What to ask of the pool for `role`.
+pub(crate) fn ask_for<R>(role: PoolRole, job: &Job<R>) -> Ask {
+    let mut ask = job.ask.clone();
+    if role != job.pinned_role {
+        ask.pin = None;
+    }
+    if role == PoolRole::Prefill {
+        // The leg's end is its first and only token, whether or not the client streams.
+        (ask.streamed, ask.choices, ask.expected_output_tokens) = (true, 1, None);
+    }
+    ask
+}

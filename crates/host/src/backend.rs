@@ -1,0 +1,134 @@
+//! How the host talks to workers.
+
+use async_trait::async_trait;
+use warmlane_core::Target;
+use warmlane_fleet::Usage;
+
+/// Sends requests to workers. Dropping one of its futures must end the work on the engine.
+///
+/// Only [`send`](Self::send) is needed without prefill and decode pools.
+#[async_trait]
+pub trait Backend: Send + Sync + 'static {
+    /// A client's request.
+    type Request: Send + Sync + 'static;
+    /// A reply that has begun well. Whoever reads it reports to the request's guard.
+    type Reply: Send + 'static;
+    /// An engine's own account of an error, to pass on to the client.
+    type Answer: Send + 'static;
+    /// What lets a decode worker fetch a prefill worker's KV blocks.
+    type Ticket: Clone + Send + Sync + 'static;
+
+    /// Sends `request` to `target`, which fetches the prompt's blocks with `ticket` if there is one.
+    ///
+    /// It returns once the engine's first event shows that the request was taken. Until then the
+    /// host may still move it to another worker.
+    async fn send(
+        &self,
+        request: &Self::Request,
+        target: &Target,
+        ticket: Option<&Self::Ticket>,
+    ) -> Result<Self::Reply, Failure<Self::Answer>>;
+
+    /// How the prefill worker `target` meets a decode worker.
+    fn handshake(&self, _target: &Target) -> Handshake<Self::Ticket> {
+        Handshake::Sequential
+    }
+
+    /// Has `target` compute the prompt. `ticket` is that of a concurrent handshake.
+    async fn prefill(
+        &self,
+        _request: &Self::Request,
+        _target: &Target,
+        _ticket: Option<&Self::Ticket>,
+    ) -> Result<Prefilled<Self::Ticket>, Failure<Self::Answer>> {
+        Ok(Prefilled::new(None, Usage::default()))
+    }
+
+    /// Has the decode worker `target` collect the blocks of a request that has ended, so that the
+    /// prefill worker can free them.
+    async fn release(
+        &self,
+        _request: &Self::Request,
+        _target: &Target,
+        _ticket: &Self::Ticket,
+    ) -> Result<(), Failure<Self::Answer>> {
+        Ok(())
+    }
+
+    /// Whether the decode worker `target` can serve a request without a prefill worker.
+    fn serves_alone(&self, _target: &Target) -> bool {
+        true
+    }
+
+    /// Makes `reply` report the prefill worker's `cached_tokens`. A decode worker counts every block
+    /// that it was sent as cached.
+    fn credit_prefill(&self, _reply: &mut Self::Reply, _cached_tokens: u32) {}
+}
+
+/// How the two legs of a request meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Handshake<T> {
+    /// Prefill runs first, and its reply holds the ticket for decode, as in vLLM.
+    Sequential,
+    /// Both run at once with this ticket, and wait for each other, as in SGLang.
+    Concurrent(T),
+}
+
+/// A finished prefill leg.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Prefilled<T> {
+    /// After a sequential prefill, the ticket for its blocks. Without one, the decode worker
+    /// computes the prompt itself.
+    pub ticket: Option<T>,
+    /// The prefill worker's counts.
+    pub usage: Usage,
+}
+
+impl<T> Prefilled<T> {
+    /// A leg that gave `ticket` and `usage`.
+    pub fn new(ticket: Option<T>, usage: Usage) -> Self {
+        Self { ticket, usage }
+    }
+}
+
+/// What a failed attempt means for the request and for the worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// The request is at fault. It is not tried again, and counts against nobody.
+    Invalid,
+    /// The worker has no room just now. Another is tried, and it counts against nobody.
+    Busy,
+    /// The worker failed while it had the request. Another is tried, within the retry budget.
+    Faulted,
+    /// The request never reached the worker, which is taken out of use. Trying another is free.
+    Unreachable,
+}
+
+/// An attempt that failed before any output.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{why}")]
+#[non_exhaustive]
+pub struct Failure<A> {
+    /// What it means.
+    pub kind: FailureKind,
+    /// The cause, for the log. It holds nothing of the prompt.
+    pub why: String,
+    /// The engine's own account, if it gave one.
+    pub answer: Option<A>,
+}
+
+impl<A> Failure<A> {
+    /// A failure that the engine gave no account of.
+    pub fn new(kind: FailureKind, why: impl Into<String>) -> Self {
+        Self { kind, why: why.into(), answer: None }
+    }
+
+    /// Adds the engine's account.
+    #[must_use]
+    pub fn with_answer(self, answer: A) -> Self {
+        Self { answer: Some(answer), ..self }
+    }
+}

@@ -1,0 +1,221 @@
+//! The one owner of a request's booking.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::Span;
+use warmlane_core::{Decision, Prompt, RequestId};
+use warmlane_fleet::{Evidence, Monitor, Signal, Usage};
+use warmlane_observe::{CachedTokens, Ended, Observation, Observer, Outcome};
+use warmlane_scheduler::{Ask, Booking};
+
+/// What the reader of a reply reports as it goes. Counts are totals, never increments, so load
+/// cannot depend on how the engine cut its stream.
+pub trait Progress {
+    /// An event of a stream carried output. A role-only chunk does not.
+    fn tokens_arrived(&mut self);
+
+    /// By the engine's count, `choice` has `total` tokens so far.
+    fn output(&mut self, choice: u32, total: u32);
+
+    /// The engine reported these counts for the request.
+    fn usage(&mut self, usage: Usage);
+
+    /// The reply is whole.
+    fn complete(&mut self);
+
+    /// The reply ended early, through the worker's fault. `why` holds nothing of the prompt.
+    fn fail(&mut self, why: &str);
+}
+
+/// Who hears of a request.
+#[derive(Clone)]
+pub(crate) struct Witnesses {
+    pub(crate) observer: Arc<dyn Observer>,
+    pub(crate) monitor: Arc<dyn Monitor>,
+}
+
+impl Default for Witnesses {
+    fn default() -> Self {
+        Self { observer: Arc::new(()), monitor: Arc::new(()) }
+    }
+}
+
+/// A booking, with the decision that made it.
+pub(crate) struct Held {
+    pub(crate) booking: Booking,
+    pub(crate) decision: Arc<Decision>,
+}
+
+impl Held {
+    /// Ends a booking whose worker has done its part, and lets the fleet learn from it.
+    pub(crate) fn finish(
+        mut self,
+        prompt: &Prompt,
+        usage: Usage,
+        untokenized: Option<&str>,
+        monitor: &dyn Monitor,
+    ) {
+        let mut evidence = Evidence::new(prompt.views(), usage);
+        evidence.confirmed_tokens = self.booking.confirmed_tokens();
+        evidence.expected_tokens = self.decision.chosen_tokens();
+        evidence.untokenized = untokenized;
+        if let Some(cached_tokens) = usage.cached_tokens {
+            self.booking.delivered(cached_tokens);
+        }
+        self.booking.finish(usage.output_tokens);
+        monitor.served(self.decision.winner(), evidence);
+    }
+}
+
+/// Holds a request's booking until the request ends.
+///
+/// It releases the prefill at the first token, and everything on [`complete`](Progress::complete),
+/// [`fail`](Progress::fail) or drop. A drop without either counts as the client leaving.
+pub struct RequestGuard {
+    witnesses: Witnesses,
+    span: Span,
+    id: RequestId,
+    prompt: Prompt,
+    untokenized: Option<String>,
+    received: Instant,
+    held: Option<Held>,
+    /// The reuse on the worker that computed the prompt, where that was another.
+    remote_prefill: Option<CachedTokens>,
+    answered: bool,
+    ttft: Option<Duration>,
+    last_tokens: Option<Instant>,
+    usage: Usage,
+    over: bool,
+}
+
+impl RequestGuard {
+    /// Guards a booking that was made for `ask` outside a [`Host`](crate::Host).
+    pub fn new(ask: &Ask, decision: Decision, booking: Booking) -> Self {
+        let mut guard = Self::unbooked(Witnesses::default(), ask, None, Instant::now());
+        guard.hold(Held { booking, decision: Arc::new(decision) });
+        guard
+    }
+
+    pub(crate) fn unbooked(
+        witnesses: Witnesses,
+        ask: &Ask,
+        untokenized: Option<String>,
+        received: Instant,
+    ) -> Self {
+        Self {
+            witnesses,
+            span: Span::current(),
+            id: ask.id.clone(),
+            prompt: ask.prompt.clone(),
+            untokenized,
+            received,
+            held: None,
+            remote_prefill: None,
+            answered: false,
+            ttft: None,
+            last_tokens: None,
+            usage: Usage::default(),
+            over: false,
+        }
+    }
+
+    pub(crate) fn hold(&mut self, held: Held) {
+        self.held = Some(held);
+    }
+
+    /// Gives back the booking of an attempt that failed.
+    pub(crate) fn let_go(&mut self) {
+        self.held = None;
+    }
+
+    pub(crate) fn answered(&mut self, remote_prefill: Option<CachedTokens>) {
+        self.answered = true;
+        self.remote_prefill = remote_prefill;
+    }
+
+    pub(crate) fn end(&mut self, outcome: Outcome) {
+        if std::mem::replace(&mut self.over, true) {
+            return;
+        }
+        let _entered = self.span.enter();
+        let mut ended = Ended::new(self.id.clone(), outcome, self.received.elapsed());
+        ended.ttft = self.ttft;
+        if let Some(held) = self.held.take() {
+            ended.target = Some(held.decision.winner().clone());
+            let local = || cached_tokens(&held.decision, self.usage);
+            ended.cached = self.answered.then(|| self.remote_prefill.unwrap_or_else(local));
+            if outcome == Outcome::Completed {
+                let mut usage = self.usage;
+                // After a remote prefill, the figure says nothing of this worker's own cache.
+                usage.cached_tokens = usage.cached_tokens.filter(|_| self.remote_prefill.is_none());
+                let untokenized = self.untokenized.as_deref();
+                held.finish(&self.prompt, usage, untokenized, &*self.witnesses.monitor);
+            }
+        }
+        self.witnesses.observer.observe(Observation::Ended(ended));
+    }
+}
+
+/// The reuse of the prompt that `decision` placed and whose engine reported `usage`.
+pub(crate) fn cached_tokens(decision: &Decision, usage: Usage) -> CachedTokens {
+    let mut cached = CachedTokens::default();
+    cached.prompt = usage.prompt_tokens.unwrap_or(decision.prompt_tokens());
+    // The router's figures may be estimates from text; they never claim more than the whole prompt.
+    cached.available = decision.available_tokens().min(cached.prompt);
+    cached.chosen = decision.chosen_tokens().min(cached.prompt);
+    cached.delivered = usage.cached_tokens;
+    cached
+}
+
+impl Progress for RequestGuard {
+    fn tokens_arrived(&mut self) {
+        let Some(held) = &mut self.held else { return };
+        let now = Instant::now();
+        let observation = match self.last_tokens.replace(now) {
+            Some(last) => Observation::TokenGap(now - last),
+            None => {
+                held.booking.first_token();
+                Observation::FirstToken(*self.ttft.insert(now - self.received))
+            }
+        };
+        self.witnesses.observer.observe(observation);
+    }
+
+    fn output(&mut self, choice: u32, total: u32) {
+        if let Some(held) = &mut self.held {
+            held.booking.output(choice, total);
+        }
+    }
+
+    fn usage(&mut self, usage: Usage) {
+        self.usage.update(usage);
+    }
+
+    fn complete(&mut self) {
+        self.end(Outcome::Completed);
+    }
+
+    fn fail(&mut self, why: &str) {
+        if let Some(held) = &self.held {
+            let (request_id, target) = (self.id.as_str(), held.decision.winner());
+            tracing::warn!(parent: &self.span, request_id, worker = target.worker(), why, "reply broke");
+            self.witnesses.monitor.failed(target, Signal::RequestFailed(why.to_owned()));
+        }
+        self.end(Outcome::Failed);
+    }
+}
+
+impl Drop for RequestGuard {
+    fn drop(&mut self) {
+        self.end(Outcome::Cancelled);
+    }
+}
+
+impl fmt::Debug for RequestGuard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RequestGuard").field("id", &self.id).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,101 @@
+//! What a frontend asks of a host.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+use warmlane_core::{PoolRole, Target};
+use warmlane_fleet::Pools;
+use warmlane_observe::Decided;
+use warmlane_scheduler::{Ask, Refusal};
+
+use crate::{Failure, RequestGuard};
+
+/// Routes and sends requests. [`Host`](crate::Host) is one.
+#[async_trait]
+pub trait Serve: Send + Sync {
+    /// A client's request.
+    type Request: Send + Sync;
+    /// A reply that has begun well.
+    type Reply;
+    /// An engine's own account of an error.
+    type Answer;
+
+    /// Takes `job` as far as the first event of its reply. Dropping the future cancels it.
+    async fn serve(
+        &self,
+        pools: &Pools,
+        job: Job<Self::Request>,
+    ) -> Result<Served<Self::Reply>, ServeError<Self::Answer>>;
+
+    /// Says which worker would compute `job`'s prompt. It books nothing and never waits.
+    fn query(&self, pools: &Pools, job: &Job<Self::Request>) -> Result<Decided, Refusal>;
+}
+
+/// A request, with all that routing needs to know of it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Job<R> {
+    /// What to ask of the schedulers.
+    pub ask: Ask,
+    /// What to send.
+    pub request: Arc<R>,
+    /// The pool of the worker that `ask` is pinned to. The request's other leg goes anywhere.
+    pub pinned_role: PoolRole,
+    /// Whether its prefill and its decode can run on different workers.
+    pub splittable: bool,
+    /// Why the model's tokenizer could not handle the prompt, if it could not.
+    pub untokenized: Option<String>,
+    /// When the request arrived.
+    pub received: Instant,
+}
+
+impl<R> Job<R> {
+    /// A request that has just arrived.
+    pub fn new(ask: Ask, request: R) -> Self {
+        Self {
+            ask,
+            request: Arc::new(request),
+            pinned_role: PoolRole::Aggregated,
+            splittable: true,
+            untokenized: None,
+            received: Instant::now(),
+        }
+    }
+}
+
+/// A reply that has begun, and the guard that holds its booking.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Served<R> {
+    /// The reply.
+    pub reply: R,
+    /// The worker that sends it.
+    pub target: Target,
+    /// Keep this as long as the reply is read, and tell it what the reply says.
+    pub guard: RequestGuard,
+}
+
+impl<R> Served<R> {
+    /// `target`'s reply under `guard`.
+    pub fn new(reply: R, target: Target, guard: RequestGuard) -> Self {
+        Self { reply, target, guard }
+    }
+}
+
+/// Why a request got no reply.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ServeError<A> {
+    /// There was no worker or no room for it.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// Its last attempt failed.
+    #[error("{failure}")]
+    Failed {
+        /// The worker that failed or refused it.
+        target: Target,
+        /// How.
+        failure: Failure<A>,
+    },
+}

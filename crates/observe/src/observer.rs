@@ -1,0 +1,159 @@
+//! What the routing host reports, and the trait that hears it.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, SystemTime};
+
+use warmlane_core::{Decision, RequestId, Target};
+
+/// Hears of each step of each request, on the request's own task and inside its span.
+///
+/// It must not block. `()` ignores everything.
+pub trait Observer: Send + Sync {
+    /// Something happened.
+    fn observe(&self, observation: Observation);
+}
+
+impl Observer for () {
+    fn observe(&self, _: Observation) {}
+}
+
+/// One step of a request.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Observation {
+    /// A pool chose a worker.
+    Decided(Decided),
+    /// The first token came, this long after the request.
+    FirstToken(Duration),
+    /// More output came, this long after the last.
+    TokenGap(Duration),
+    /// An attempt failed and another follows.
+    Retried,
+    /// The router turned a request away, for the reason or bound of this name.
+    Rejected(&'static str),
+    /// The router tried to free KV blocks that a prefill worker held for a request that had ended.
+    CleanedUp {
+        /// Whether it worked. If not, the engine's lease frees them later.
+        freed: bool,
+    },
+    /// The request is over. Each request that reaches the host ends exactly once.
+    Ended(Ended),
+}
+
+/// A decision, with when and how it was reached.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Decided {
+    /// The decision.
+    pub decision: Arc<Decision>,
+    /// Tells it from others for the same request and pool: retries, and ids that clients reuse.
+    pub decision_id: u64,
+    /// When it was made.
+    pub at: SystemTime,
+    /// How long the request waited in the queue.
+    pub queued: Duration,
+    /// The time spent on tokenizing, looking up and selecting.
+    pub routing: Duration,
+    /// Whether it only answered a question, and booked nothing.
+    pub query: bool,
+}
+
+impl Decided {
+    /// A decision made just now, without waiting.
+    pub fn new(decision: Arc<Decision>) -> Self {
+        Self {
+            decision,
+            decision_id: next_decision_id(),
+            at: SystemTime::now(),
+            queued: Duration::ZERO,
+            routing: Duration::ZERO,
+            query: false,
+        }
+    }
+}
+
+/// Counts on from a random start, so that several routers' logs can be read together, and stays
+/// below 2^53, so that any JSON reader keeps it whole.
+fn next_decision_id() -> u64 {
+    static NEXT: LazyLock<AtomicU64> =
+        LazyLock::new(|| AtomicU64::new(RandomState::new().hash_one(0) >> 12));
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The engine finished its reply.
+    Completed,
+    /// The client left.
+    Cancelled,
+    /// The engine refused it as the client's mistake.
+    Invalid,
+    /// The router had no worker or no room for it.
+    Rejected,
+    /// Every attempt failed, or its stream broke.
+    Failed,
+}
+
+impl Outcome {
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Completed, Self::Cancelled, Self::Invalid, Self::Rejected, Self::Failed];
+
+    /// Its name in logs and metrics.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Completed => "completed",
+            Self::Cancelled => "cancelled",
+            Self::Invalid => "invalid",
+            Self::Rejected => "rejected",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// A prompt's cached tokens at three stages. A drop from one to the next shows where reuse is lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CachedTokens {
+    /// The prompt's length.
+    pub prompt: u32,
+    /// The most that any candidate held.
+    pub available: u32,
+    /// What the chosen worker was thought to hold.
+    pub chosen: u32,
+    /// What its engine reported, if it did.
+    pub delivered: Option<u32>,
+}
+
+/// The end of a request.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Ended {
+    /// The request.
+    pub request_id: RequestId,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// The worker that held it last.
+    pub target: Option<Target>,
+    /// The time to its first token. A reply that is not streamed shows none.
+    pub ttft: Option<Duration>,
+    /// Its whole time.
+    pub duration: Duration,
+    /// Its cache reuse, if a worker began to answer.
+    pub cached: Option<CachedTokens>,
+}
+
+impl Ended {
+    /// The end of a request that no worker answered.
+    pub fn new(request_id: RequestId, outcome: Outcome, duration: Duration) -> Self {
+        Self { request_id, outcome, target: None, ttft: None, duration, cached: None }
+    }
+}
+
+/// A time in milliseconds, to the microsecond.
+pub(crate) fn millis(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1e3
+}

@@ -37,6 +37,13 @@ pub(super) fn place(
     Some((parent, blocks))
 }
 
+/// Whether any block of a store depends on a salt, an image or an embedding.
+pub(super) fn has_keys(store: &Fields<'_>) -> bool {
+    let adapter = usize::from(store.lora_name.is_some());
+    let mut key_lists = store.keys.into_iter().flat_map(Reader::values);
+    store.salt.is_some() || key_lists.any(|keys| keys.values().count() > adapter)
+}
+
 fn namespace(store: &Fields<'_>, salt: Option<&[u8]>) -> Namespace {
     let lora = match (store.lora_name, store.lora_id) {
         (Some(name @ [_, ..]), _) => Some(String::from_utf8_lossy(name)),

@@ -51,6 +51,8 @@ pub enum DecodeError {
 pub struct Decoder {
     repeat: Repeat,
     groups: Groups,
+    /// Whether any block so far depended on a salt, an image or an embedding.
+    has_seen_keys: bool,
 }
 
 impl Decoder {
@@ -58,7 +60,7 @@ impl Decoder {
     pub fn new(engine: EngineKind) -> Self {
         // Where it is not known, not counting errs towards a miss and not towards a false hit.
         let repeat = if engine == EngineKind::Vllm { Repeat::AddsCopy } else { Repeat::Ignored };
-        Self { repeat, groups: Groups::default() }
+        Self { repeat, groups: Groups::default(), has_seen_keys: false }
     }
 
     /// Decodes the last frame of a message. Unknown fields, events and media are skipped.
@@ -115,6 +117,7 @@ impl Decoder {
             displaced |= self.groups.learn_kind(store);
         }
         for store in stores {
+            self.has_seen_keys = self.has_seen_keys || blocks::has_keys(store);
             if self.tier(store) == Some(Tier::Device) {
                 self.groups.learn_size(store);
             }
@@ -124,7 +127,13 @@ impl Decoder {
 
     fn stored(&self, store: Fields<'_>) -> Option<CacheEvent> {
         let (tier, repeat) = (self.tier(&store)?, self.repeat);
-        let size = BlockSize::new(store.block_size).filter(|_| !store.tokens.is_empty());
+        // vLLM's offload connector leaves keys out, so a salted block would move to the base model.
+        let may_hide_keys = tier != Tier::Device
+            && self.has_seen_keys
+            && store.keys.is_none()
+            && store.salt.is_none();
+        let described = !store.tokens.is_empty() && !may_hide_keys;
+        let size = BlockSize::new(store.block_size).filter(|_| described);
         match size {
             Some(size) if self.groups.size().is_none_or(|full| full == size) => {
                 let (parent, blocks) = blocks::place(&store, size)?;
@@ -132,7 +141,7 @@ impl Decoder {
             }
             // A partly filled block, which no request's hashes can match.
             Some(_) if tier == Tier::Device => None,
-            // A placeholder, or an offload in chunks of another size: only the ids are of use.
+            // Only the ids are of use, also for an offload in chunks of another size.
             _ => Some(CacheEvent::Copied { tier, blocks: store.hashes, repeat }),
         }
     }

@@ -173,6 +173,19 @@ fn a_block_offloaded_twice_stays_until_its_last_removal() {
 }
 
 #[test]
+fn an_offload_that_leaves_out_the_salt_keeps_its_block_salted() {
+    let salted = Namespace::new(None, Some("s"));
+    let mut worker = Worker::new(EngineKind::Vllm);
+    worker.hear(&pack(&[store(&[1], &[1, 2], 2, json!({"extra_keys": [["s"]]}))]));
+    worker.hear(&pack(&[store(&[1], &[1, 2], 2, json!({"medium": "CPU"}))]));
+    assert_eq!(worker.tiers(&[1, 2], 2, salted), [1, 0, 0]);
+
+    worker.hear(&pack(&[removal(&[1], json!({}))]));
+    assert_eq!(worker.tiers(&[1, 2], 2, salted), [0, 1, 0]);
+    assert_eq!(worker.tiers(&[1, 2], 2, Namespace::BASE), [0, 0, 0]);
+}
+
+#[test]
 fn every_release_gives_the_same_overlap() {
     let lines = fixtures::encoded();
     let roots: Vec<_> = lines.iter().filter(|line| line["name"] == "store_root").collect();

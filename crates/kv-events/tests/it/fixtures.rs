@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use warmlane_core::{BlockSize, CacheEvent, EngineKind, Namespace, Slot, hash_blocks};
+use warmlane_core::{BlockSize, EngineKind, Namespace, Slot, hash_blocks};
 use warmlane_indexer::{CacheIndex, Overlaps, RunIndex};
 use warmlane_kv_events::{Batch, Decoder};
 
@@ -81,12 +81,8 @@ impl Worker {
 
     pub(crate) fn hear(&mut self, payload: &[u8]) -> Batch {
         let batch = self.decoder.decode(payload).unwrap();
-        self.apply(&batch.events);
+        self.index.apply(Slot::new(0), &batch.events);
         batch
-    }
-
-    pub(crate) fn apply(&mut self, events: &[CacheEvent]) {
-        self.index.apply(Slot::new(0), events);
     }
 
     /// The leading blocks of a prompt on the device, then on the host, then on disk.

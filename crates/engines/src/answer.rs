@@ -1,0 +1,81 @@
+//! An engine's own account of an error.
+
+use std::net::Ipv4Addr;
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use serde_json::Value;
+use warmlane_host::{Failure, FailureKind};
+
+use crate::TransportError;
+
+const MAX_MESSAGE_CHARS: usize = 2000;
+
+/// An error reply, as the engine sent it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Answer {
+    /// Its status, or the one that an error event at the head of a stream names.
+    pub status: StatusCode,
+    /// Its headers.
+    pub headers: HeaderMap,
+    /// Its body.
+    pub body: Bytes,
+    /// Its message, unless it has none or the message holds what may be a worker's address.
+    pub message: Option<String>,
+}
+
+impl Answer {
+    pub(crate) fn new(status: StatusCode, headers: HeaderMap, body: Bytes, host: &str) -> Self {
+        let message = error_field(&body, "message")
+            .and_then(|message| Some(message.as_str()?.chars().take(MAX_MESSAGE_CHARS).collect()))
+            .filter(|message: &String| !may_hold_address(message, host));
+        Self { status, headers, body, message }
+    }
+
+    /// The status that an error event stands for.
+    pub(crate) fn status_in(event_data: &[u8]) -> StatusCode {
+        let code = error_field(event_data, "code").and_then(|code| code.as_u64());
+        let code =
+            code.and_then(|code| u16::try_from(code).ok()).filter(|c| (400..600).contains(c));
+        code.and_then(|code| code.try_into().ok()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+    }
+
+    pub(crate) fn into_failure(self) -> Failure<Self> {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => FailureKind::Busy,
+            status if status.is_client_error() => FailureKind::Invalid,
+            _ => FailureKind::Faulted,
+        };
+        // The engine's message may quote the prompt, so the log gets the status alone.
+        Failure::new(kind, format!("the engine answered {}", self.status)).with_answer(self)
+    }
+}
+
+impl From<TransportError> for Failure<Answer> {
+    fn from(error: TransportError) -> Self {
+        let kind = match error {
+            TransportError::Connect(_) => FailureKind::Unreachable,
+            TransportError::Exhausted(_) => FailureKind::Busy,
+            _ => FailureKind::Faulted,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+/// vLLM and llama.cpp nest an error's fields under `error`; SGLang leaves them flat.
+fn error_field(body: &[u8], name: &str) -> Option<Value> {
+    let mut reply: Value = serde_json::from_slice(body).ok()?;
+    match reply.get_mut("error") {
+        Some(Value::Object(error)) => error.remove(name),
+        Some(text @ Value::String(_)) if name == "message" => Some(text.take()),
+        _ => reply.get_mut(name).map(Value::take),
+    }
+}
+
+fn may_hold_address(message: &str, host: &str) -> bool {
+    let mut numbers = message.split(|c: char| !c.is_ascii_digit() && c != '.');
+    message.contains("://")
+        || message.contains(host)
+        || numbers.any(|number| number.trim_matches('.').parse::<Ipv4Addr>().is_ok())
+}

@@ -1,0 +1,185 @@
+//! All of a router's workers, as the backend of its host.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use http::HeaderValue;
+use http_body_util::BodyExt;
+use parking_lot::RwLock;
+use warmlane_core::{EngineKind, Target};
+use warmlane_fleet::Address;
+use warmlane_host::{Backend, Failure, FailureKind, Handshake, Prefilled, Progress, Usage};
+
+use crate::rewrite::Rewrite;
+use crate::{Answer, Call, Endpoint, Object, Reply, Ticket};
+
+/// How to talk to workers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EnginesConfig {
+    /// Sent to every worker as `Authorization`, in place of the client's.
+    pub authorization: Option<HeaderValue>,
+    /// Ask every stream for running token counts, which output-block tracking needs.
+    pub running_usage: bool,
+    /// Ask every stream for its final usage, which self-diagnosis reads.
+    pub final_usage: bool,
+    /// How long a worker may stay silent on a request: before its reply, or within it.
+    pub patience: Duration,
+}
+
+impl Default for EnginesConfig {
+    fn default() -> Self {
+        let patience = Duration::from_secs(3600);
+        Self { authorization: None, running_usage: false, final_usage: false, patience }
+    }
+}
+
+/// The workers that requests can be sent to, by name. Clones share them.
+#[derive(Clone, Default)]
+pub struct Engines {
+    config: Arc<EnginesConfig>,
+    endpoints: Arc<RwLock<HashMap<Arc<str>, Arc<Endpoint>>>>,
+}
+
+impl Engines {
+    /// No workers yet.
+    pub fn new(config: EnginesConfig) -> Self {
+        Self { config: Arc::new(config), endpoints: Arc::default() }
+    }
+
+    /// Makes `name` lead to `address`. Nothing is sent yet.
+    pub fn add(&self, name: Arc<str>, address: Address) -> Arc<Endpoint> {
+        let endpoint = Arc::new(Endpoint::new(address, self.config.authorization.clone()));
+        self.endpoints.write().insert(name, endpoint.clone());
+        endpoint
+    }
+
+    /// Forgets `name`. Its running requests go on.
+    pub fn remove(&self, name: &str) {
+        self.endpoints.write().remove(name);
+    }
+
+    /// Sends `call` to `target` on the router's own account, and gives the usage of its reply.
+    pub async fn trial(&self, call: &Call, target: &Target) -> Result<Usage, Failure<Answer>> {
+        read_to_end(self.forward(call, Rewrite::of(call), target, true).await?).await
+    }
+
+    fn endpoint(&self, target: &Target) -> Result<Arc<Endpoint>, Failure<Answer>> {
+        let endpoint = self.endpoints.read().get(target.worker()).cloned();
+        endpoint.ok_or_else(|| Failure::new(FailureKind::Unreachable, "the worker was removed"))
+    }
+
+    async fn forward(
+        &self,
+        call: &Call,
+        rewrite: Rewrite<'_>,
+        target: &Target,
+        own_account: bool,
+    ) -> Result<Reply, Failure<Answer>> {
+        let (endpoint, patience) = (self.endpoint(target)?, self.config.patience);
+        endpoint.forward(call, rewrite.finish(), target.dp_rank(), own_account, patience).await
+    }
+}
+
+#[async_trait]
+impl Backend for Engines {
+    type Request = Call;
+    type Reply = Reply;
+    type Answer = Answer;
+    type Ticket = Ticket;
+
+    async fn send(
+        &self,
+        call: &Call,
+        target: &Target,
+        ticket: Option<&Ticket>,
+    ) -> Result<Reply, Failure<Answer>> {
+        let mut rewrite = Rewrite::of(call).with_ticket(ticket);
+        let mut edits = crate::ReplyEdits::default();
+        if self.config.running_usage || self.config.final_usage {
+            let engine = self.endpoint(target)?.manner().engine;
+            edits = rewrite.ask_for_usage(engine, self.config.running_usage);
+        }
+        let mut reply = self.forward(call, rewrite, target, false).await?;
+        reply.edits = edits;
+        Ok(reply)
+    }
+
+    fn handshake(&self, target: &Target) -> Handshake<Ticket> {
+        let Ok(endpoint) = self.endpoint(target) else { return Handshake::Sequential };
+        let manner = endpoint.manner();
+        if manner.engine != EngineKind::Sglang {
+            return Handshake::Sequential;
+        }
+        let (host, port) = (endpoint.address().host(), manner.bootstrap_port);
+        Handshake::Concurrent(Ticket::for_room(host, port, target.dp_rank(), manner.ranks))
+    }
+
+    async fn prefill(
+        &self,
+        call: &Call,
+        target: &Target,
+        ticket: Option<&Ticket>,
+    ) -> Result<Prefilled<Ticket>, Failure<Answer>> {
+        let rewrite = match ticket {
+            Some(_) => Rewrite::of(call).with_ticket(ticket),
+            None => Rewrite::of(call).for_remote_decode(),
+        };
+        let reply = self.forward(call, rewrite, target, false).await?;
+        let handed_on = reply.whole_body().filter(|_| ticket.is_none()).and_then(|body| {
+            Ticket::from_prefill_reply(&Object::parse(str::from_utf8(body).ok()?).ok()?)
+        });
+        Ok(Prefilled::new(handed_on, read_to_end(reply).await?))
+    }
+
+    async fn release(
+        &self,
+        call: &Call,
+        target: &Target,
+        ticket: &Ticket,
+    ) -> Result<(), Failure<Answer>> {
+        let rewrite = Rewrite::of(call).with_ticket(Some(ticket)).for_one_token();
+        read_to_end(self.forward(call, rewrite, target, true).await?).await.map(drop)
+    }
+
+    fn serves_alone(&self, target: &Target) -> bool {
+        self.endpoint(target).is_ok_and(|endpoint| endpoint.manner().engine != EngineKind::Sglang)
+    }
+
+    fn credit_prefill(&self, reply: &mut Reply, cached_tokens: u32) {
+        reply.edits.cached_tokens = Some(cached_tokens);
+    }
+}
+
+/// What a reply that no client reads came to.
+#[derive(Default)]
+struct Upshot {
+    usage: Usage,
+    failure: Option<String>,
+}
+
+impl Progress for &mut Upshot {
+    fn tokens_arrived(&mut self) {}
+
+    fn output(&mut self, _: u32, _: u32) {}
+
+    fn usage(&mut self, usage: Usage) {
+        self.usage.update(usage);
+    }
+
+    fn complete(&mut self) {}
+
+    fn fail(&mut self, why: &str) {
+        self.failure = Some(why.to_owned());
+    }
+}
+
+async fn read_to_end(reply: Reply) -> Result<Usage, Failure<Answer>> {
+    let mut upshot = Upshot::default();
+    let mut body = reply.relay(&mut upshot).into_body();
+    while let Some(Ok(_)) = body.frame().await {}
+    drop(body);
+    upshot.failure.map_or(Ok(upshot.usage), |why| Err(Failure::new(FailureKind::Faulted, why)))
+}

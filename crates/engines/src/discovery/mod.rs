@@ -1,0 +1,162 @@
+//! Asks an engine what it is, from its URL alone.
+
+mod llamacpp;
+mod sglang;
+mod sockets;
+mod vllm;
+
+use http::StatusCode;
+use serde::Deserialize;
+use serde_json::Value;
+use warmlane_core::EngineKind;
+use warmlane_fleet::{EventSocket, Facts, ModelCard, RankFacts, WorkerSpec};
+
+use crate::{Endpoint, TransportError};
+
+/// The most names, adapters included, that one worker may list.
+const MAX_MODELS: usize = 4096;
+const MAX_NAME_BYTES: usize = 1024;
+
+/// Why a worker could not be identified.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum DiscoveryError {
+    /// It did not answer.
+    #[error(transparent)]
+    Transport(#[from] TransportError),
+    /// It wants a key.
+    #[error("/v1/models answered {0}; give the router the engine's key with --worker-api-key")]
+    Unauthorized(StatusCode),
+    /// It answered with an error.
+    #[error("/v1/models answered {0}")]
+    Status(StatusCode),
+    /// It answered with something else than a list of models.
+    #[error("/v1/models lists no model")]
+    NoModels,
+}
+
+#[derive(Deserialize)]
+struct ModelList {
+    data: Vec<Listed>,
+}
+
+/// Servers differ in the types of the optional fields, so those are read leniently.
+#[derive(Deserialize)]
+struct Listed {
+    id: String,
+    #[serde(flatten)]
+    rest: serde_json::Map<String, Value>,
+}
+
+impl Listed {
+    fn text(&self, key: &str) -> Option<&str> {
+        self.rest.get(key)?.as_str().filter(|text| !text.is_empty())
+    }
+
+    fn card(&self) -> ModelCard {
+        let mut card = ModelCard::new(&self.id);
+        card.source = self.text("root").map(str::to_owned);
+        card.adapter = self.text("parent").is_some_and(|parent| parent != self.id);
+        card.max_model_len = self.rest.get("max_model_len").and_then(Value::as_u64);
+        card
+    }
+}
+
+impl Endpoint {
+    /// Finds the engine's kind, models, block size, capacity, ranks and event sockets. What `spec`
+    /// says overrides what the engine says. Requests are sent accordingly from then on.
+    pub async fn discover(&self, spec: &WorkerSpec) -> Result<Facts, DiscoveryError> {
+        let listed = self.list_models().await?;
+        let engine = spec.engine.unwrap_or(match listed[0].text("owned_by") {
+            Some("vllm") => EngineKind::Vllm,
+            Some("sglang") => EngineKind::Sglang,
+            Some("llamacpp") => EngineKind::LlamaCpp,
+            // Whatever else publishes events does so in vLLM's format.
+            _ if spec.events.is_some() => EngineKind::Vllm,
+            _ => EngineKind::Generic,
+        });
+        let mut facts = Facts::new(engine, listed.iter().map(Listed::card).collect());
+        match engine {
+            EngineKind::Vllm => vllm::describe(self, &mut facts).await?,
+            EngineKind::Sglang => sglang::describe(self, &mut facts).await?,
+            EngineKind::LlamaCpp => llamacpp::describe(self, &mut facts).await?,
+            _ => {}
+        }
+        apply_overrides(&mut facts, spec);
+        for socket in facts.ranks.iter_mut().filter_map(|rank| rank.events.as_mut()) {
+            for endpoint in [&mut socket.endpoint].into_iter().chain(&mut socket.replay) {
+                *endpoint = sockets::reachable(endpoint, self.address());
+            }
+        }
+        self.adopt(&facts);
+        Ok(facts)
+    }
+
+    /// `known` with the names that the engine lists now, as adapters come and go while it runs;
+    /// `None` if it has another base model, and so needs [`discover`](Self::discover) again.
+    pub async fn refresh_models(&self, known: &Facts) -> Result<Option<Facts>, DiscoveryError> {
+        let mut facts = known.clone();
+        facts.models = self.list_models().await?.iter().map(Listed::card).collect();
+        let (Some(base), Some(was)) = (facts.base_model(), known.base_model()) else {
+            return Ok(None);
+        };
+        if base.id != was.id {
+            return Ok(None);
+        }
+        facts
+            .models
+            .iter_mut()
+            .filter(|card| card.id == was.id)
+            .for_each(|card| *card = was.clone());
+        Ok(Some(facts))
+    }
+
+    async fn list_models(&self) -> Result<Vec<Listed>, DiscoveryError> {
+        let (status, body) = self.ask("/v1/models", None).await?;
+        if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+            return Err(DiscoveryError::Unauthorized(status));
+        }
+        if !status.is_success() {
+            return Err(DiscoveryError::Status(status));
+        }
+        let mut listed =
+            serde_json::from_slice(&body).map_or(Vec::new(), |all: ModelList| all.data);
+        listed.retain(|model| model.id.len() <= MAX_NAME_BYTES);
+        listed.truncate(MAX_MODELS);
+        if listed.is_empty() { Err(DiscoveryError::NoModels) } else { Ok(listed) }
+    }
+}
+
+fn apply_overrides(facts: &mut Facts, spec: &WorkerSpec) {
+    facts.block_size = spec.block_size.or(facts.block_size);
+    facts.kv_tokens = spec.kv_tokens.or(facts.kv_tokens);
+    facts.bootstrap_port = spec.bootstrap_port.or(facts.bootstrap_port);
+    if let Some(count) = spec.ranks {
+        let found = |rank| facts.ranks.iter().find(|found| found.dp_rank == rank).cloned();
+        facts.ranks = (0..count).map(|r| found(r).unwrap_or(RankFacts::new(r, None))).collect();
+    }
+    for RankFacts { dp_rank, events, .. } in &mut facts.ranks {
+        let for_rank = |base: &Option<String>| sockets::of_rank(base.as_deref()?, *dp_rank);
+        if let Some(endpoint) = for_rank(&spec.events) {
+            // The engine's replay socket belongs to its own event socket, and to no other.
+            let same = events.take().filter(|found| sockets::same_port(&found.endpoint, &endpoint));
+            let mut socket = EventSocket::new(endpoint);
+            socket.replay = same.and_then(|found| found.replay);
+            *events = Some(socket);
+        }
+        if let Some(socket) = events {
+            socket.replay = for_rank(&spec.replay).or(socket.replay.take());
+            socket.topic.clone_from(&spec.topic);
+        }
+    }
+}
+
+/// Ranks 0 to `count`, each with the socket that `socket_of` gives it.
+fn numbered_ranks(count: u64, socket_of: impl Fn(u32) -> Option<EventSocket>) -> Vec<RankFacts> {
+    let count = u32::try_from(count).unwrap_or(u32::MAX).clamp(1, Facts::MAX_RANKS);
+    (0..count).map(|rank| RankFacts::new(rank, socket_of(rank))).collect()
+}
+
+fn block_size(tokens: Option<u64>) -> Option<warmlane_core::BlockSize> {
+    warmlane_core::BlockSize::new(tokens?.try_into().ok()?)
+}

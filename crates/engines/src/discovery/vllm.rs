@@ -1,0 +1,71 @@
+//! vLLM: `/kv_event_sources` and the labels of its metrics.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use warmlane_fleet::{EventSocket, Facts, RankFacts};
+
+use super::block_size;
+use crate::{Endpoint, TransportError};
+
+#[derive(Deserialize)]
+struct EventSource {
+    enable_kv_cache_events: Option<bool>,
+    publisher: Option<String>,
+    endpoint: Option<String>,
+    replay_endpoint: Option<String>,
+}
+
+impl EventSource {
+    fn socket(&self) -> Option<EventSocket> {
+        let on = self.enable_kv_cache_events != Some(false)
+            && self.publisher.as_deref().is_none_or(|publisher| publisher == "zmq");
+        let mut socket = EventSocket::new(self.endpoint.as_ref().filter(|_| on)?);
+        socket.replay.clone_from(&self.replay_endpoint);
+        Some(socket)
+    }
+}
+
+pub(super) async fn describe(endpoint: &Endpoint, facts: &mut Facts) -> Result<(), TransportError> {
+    let sources: BTreeMap<u32, EventSource> =
+        endpoint.ask_json("/kv_event_sources", None).await?.unwrap_or_default();
+    let (_, metrics) = endpoint.ask("/metrics", None).await?;
+    let metrics = String::from_utf8_lossy(&metrics);
+
+    let mut ranks: BTreeSet<u32> = sources.keys().copied().collect();
+    if ranks.is_empty() {
+        let running = series(&metrics, "vllm:num_requests_running");
+        ranks.extend(running.filter_map(|labels| label(labels, "engine")?.parse::<u32>().ok()));
+    }
+    ranks.retain(|&rank| rank < Facts::MAX_RANKS);
+    if !ranks.is_empty() {
+        let socket = |rank| sources.get(&rank).and_then(EventSource::socket);
+        facts.ranks = ranks.into_iter().map(|rank| RankFacts::new(rank, socket(rank))).collect();
+    }
+
+    let Some(cache) = series(&metrics, "vllm:cache_config_info").next() else { return Ok(()) };
+    let number = |name| label(cache, name)?.parse::<u64>().ok();
+    facts.block_size =
+        block_size(number("effective_attention_block_size").or(number("block_size")));
+    facts.prefix_caching = label(cache, "enable_prefix_caching").map(|on| on != "False");
+    // The count of blocks is a sum over the ranks; the count of tokens is each rank's own.
+    let from_blocks = || number("num_gpu_blocks")?.checked_mul(number("block_size")?);
+    let tokens =
+        number("kv_cache_size_tokens").or(from_blocks().map(|all| all / facts.ranks.len() as u64));
+    // vLLM keeps one block back.
+    facts.kv_tokens = tokens.and_then(|tokens| tokens.checked_sub(number("block_size")?));
+    Ok(())
+}
+
+/// The labels of each series of the metric `name`.
+fn series<'a>(metrics: &'a str, name: &'a str) -> impl Iterator<Item = &'a str> {
+    metrics.lines().filter_map(move |line| line.strip_prefix(name)?.strip_prefix('{'))
+}
+
+fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
+    labels.split(',').find_map(|pair| {
+        let (value, _) =
+            pair.trim_start().strip_prefix(name)?.strip_prefix("=\"")?.split_once('"')?;
+        Some(value)
+    })
+}

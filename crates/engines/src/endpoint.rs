@@ -1,0 +1,187 @@
+//! One worker, as an HTTP server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use http::{Method, StatusCode, Uri};
+use parking_lot::RwLock;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use warmlane_core::EngineKind;
+use warmlane_fleet::{Address, Facts, Signal};
+use warmlane_host::{Failure, FailureKind};
+
+use crate::call::DP_RANK;
+use crate::transport::{Origin, Outgoing};
+use crate::{Answer, Call, Reply, TransportError};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// SGLang's health check generates a token, and so waits its turn behind real requests.
+const SGLANG_PROBE_TIMEOUT: Duration = Duration::from_secs(25);
+/// vLLM's metrics take some 60 kB for each rank.
+const MAX_PROBE_REPLY_BYTES: usize = 64 << 20;
+const SGLANG_BOOTSTRAP_PORT: u16 = 8998;
+
+/// A worker's HTTP side: its pooled connections, and how to speak to it.
+pub struct Endpoint {
+    address: Address,
+    origin: Arc<Origin>,
+    authorization: Option<HeaderValue>,
+    manner: RwLock<Manner>,
+}
+
+/// What discovery found that sending depends on.
+#[derive(Clone, Copy)]
+pub(crate) struct Manner {
+    pub(crate) engine: EngineKind,
+    pub(crate) ranks: u32,
+    pub(crate) bootstrap_port: u16,
+}
+
+impl Endpoint {
+    pub(crate) fn new(address: Address, authorization: Option<HeaderValue>) -> Self {
+        let manner =
+            Manner { engine: EngineKind::Generic, ranks: 1, bootstrap_port: SGLANG_BOOTSTRAP_PORT };
+        let origin = Origin::new(address.tls(), address.host(), address.port());
+        Self { address, origin, authorization, manner: RwLock::new(manner) }
+    }
+
+    /// Asks whether the worker is alive, and closes connections that have been idle too long.
+    pub async fn probe(&self) -> Signal {
+        self.origin.sweep();
+        match self.ask("/health", None).await {
+            // A server without this route has still shown that it is there.
+            Ok((status, _)) if !status.is_server_error() => Signal::ProbePassed,
+            Ok((status, _)) => Signal::ProbeFailed(format!("/health answered {status}")),
+            Err(error @ TransportError::Connect(_)) => Signal::Unreachable(error.to_string()),
+            Err(error) => Signal::ProbeFailed(format!("/health failed: {error}")),
+        }
+    }
+
+    /// Fails all of its requests at once, for a worker that has hung without closing them.
+    pub fn sever(&self) {
+        self.origin.sever();
+    }
+
+    /// The token ids that the engine makes of a chat, where it has a route that tells.
+    pub async fn tokenize_chat(&self, model: &str, messages: &Value) -> Option<Vec<u32>> {
+        #[derive(Deserialize)]
+        struct Tokens {
+            tokens: Vec<u32>,
+        }
+        let chat = json!({"model": model, "messages": messages});
+        let request = match self.manner().engine {
+            EngineKind::Vllm => chat,
+            EngineKind::LlamaCpp => {
+                let rendered: Value =
+                    self.ask_json("/apply-template", Some(&chat)).await.ok()??;
+                json!({"content": rendered.get("prompt")?, "add_special": true})
+            }
+            _ => return None,
+        };
+        let Tokens { tokens } = self.ask_json("/tokenize", Some(&request)).await.ok()??;
+        Some(tokens)
+    }
+
+    pub(crate) fn address(&self) -> &Address {
+        &self.address
+    }
+
+    pub(crate) fn manner(&self) -> Manner {
+        *self.manner.read()
+    }
+
+    pub(crate) fn adopt(&self, facts: &Facts) {
+        let highest_rank = facts.ranks.iter().map(|rank| rank.dp_rank).max().unwrap_or(0);
+        *self.manner.write() = Manner {
+            engine: facts.engine,
+            ranks: highest_rank.saturating_add(1),
+            bootstrap_port: facts.bootstrap_port.unwrap_or(SGLANG_BOOTSTRAP_PORT),
+        };
+    }
+
+    /// Sends `call` with `body` to one rank.
+    pub(crate) async fn forward(
+        &self,
+        call: &Call,
+        body: Bytes,
+        dp_rank: u32,
+        own_account: bool,
+        patience: Duration,
+    ) -> Result<Reply, Failure<Answer>> {
+        let path = match (self.address.prefix(), &call.query) {
+            ("", None) => Ok(Uri::from_static(call.api().path())),
+            (_, None) => self.uri(call.api().path()),
+            (_, Some(query)) => self.uri(&format!("{}?{query}", call.api().path())),
+        };
+        let path = path.map_err(|error| Failure::new(FailureKind::Invalid, error.to_string()))?;
+        let has_ranks = self.manner().ranks > 1;
+        let headers = || {
+            let mut headers = self.completed(call.headers.clone(), own_account);
+            // The body is known to be JSON, whatever the client called it.
+            let declared = headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+            if !declared.is_some_and(|kind| kind.starts_with(b"application/json")) {
+                headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            }
+            headers.extend(has_ranks.then(|| (DP_RANK, HeaderValue::from(dp_rank))));
+            headers
+        };
+        let outgoing = Outgoing { method: Method::POST, path, headers: &headers, body, patience };
+        let (head, exchange) = self.origin.send(outgoing).await?;
+        Reply::begin(call.api(), head, exchange, self.address.host()).await
+    }
+
+    /// Asks on the router's own account: a POST if there is a `body`, or else a GET.
+    pub(crate) async fn ask(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<(StatusCode, Bytes), TransportError> {
+        let is_sglang = self.manner().engine == EngineKind::Sglang;
+        let patience = if is_sglang { SGLANG_PROBE_TIMEOUT } else { PROBE_TIMEOUT };
+        let headers = || {
+            let json = body.map(|_| (CONTENT_TYPE, HeaderValue::from_static("application/json")));
+            self.completed(json.into_iter().collect(), true)
+        };
+        let outgoing = Outgoing {
+            method: if body.is_some() { Method::POST } else { Method::GET },
+            path: self.uri(path).map_err(|error| TransportError::Broken(error.to_string()))?,
+            headers: &headers,
+            body: body.map(Value::to_string).unwrap_or_default().into(),
+            patience,
+        };
+        let whole_exchange = async {
+            let (head, exchange) = self.origin.send(outgoing).await?;
+            Ok((head.status, exchange.read_all(MAX_PROBE_REPLY_BYTES).await?))
+        };
+        let limit = 2 * patience;
+        let timed = tokio::time::timeout(limit, whole_exchange).await;
+        timed.unwrap_or(Err(TransportError::TimedOut(limit)))
+    }
+
+    /// Like [`ask`](Self::ask), with `None` for a route that is absent or gives something else.
+    pub(crate) async fn ask_json<T: serde::de::DeserializeOwned>(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Option<T>, TransportError> {
+        let (status, reply) = self.ask(path, body).await?;
+        Ok(status.is_success().then(|| serde_json::from_slice(&reply).ok()).flatten())
+    }
+
+    fn uri(&self, path: &str) -> Result<Uri, http::uri::InvalidUri> {
+        format!("{}{path}", self.address.prefix()).parse()
+    }
+
+    fn completed(&self, mut headers: HeaderMap, own_account: bool) -> HeaderMap {
+        if let Some(authorization) = &self.authorization {
+            headers.insert(AUTHORIZATION, authorization.clone());
+        }
+        if own_account {
+            headers.insert("x-warmlane-probe", HeaderValue::from_static("1"));
+        }
+        headers
+    }
+}

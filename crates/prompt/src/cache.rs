@@ -154,3 +154,50 @@ impl Cache {
         drop(evicted);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::builtin;
+
+    fn see(cache: &Cache, messages: impl IntoIterator<Item = usize>) {
+        let message = |n| format!("<|im_start|>{}", format!("message {n} ").repeat(20));
+        let text: String = messages.into_iter().map(message).collect();
+        let mut chain = Chain::new(BlockSize::DEFAULT, Namespace::BASE);
+        cache.extend(&mut chain, &builtin::encoder(), &text).unwrap();
+    }
+
+    fn keys(cache: &Cache) -> Vec<u128> {
+        let Generations { young, old, .. } = &*cache.generations.lock();
+        young.keys().chain(old.keys()).copied().collect()
+    }
+
+    #[test]
+    fn each_message_is_stored_once_whatever_follows_it() {
+        let cache = Cache::new(1 << 20);
+        see(&cache, [1, 2, 3]);
+        let bytes = cache.generations.lock().young_bytes;
+        see(&cache, [1, 2]);
+        assert_eq!(
+            cache.generations.lock().young_bytes,
+            bytes,
+            "a known history was encoded again"
+        );
+        see(&cache, [1, 2, 4]);
+        assert_eq!(keys(&cache).len(), 4);
+    }
+
+    #[test]
+    fn it_keeps_to_its_budget_and_keeps_what_is_in_use() {
+        let cache = Cache::new(10_000);
+        see(&cache, [0]);
+        let popular = keys(&cache)[0];
+        for n in 1..300 {
+            see(&cache, [n]);
+            assert!(keys(&cache).contains(&popular));
+            see(&cache, [0]);
+            let Generations { young, old, .. } = &*cache.generations.lock();
+            assert!(young.values().chain(old.values()).map(Entry::bytes).sum::<usize>() <= 10_000);
+        }
+    }
+}

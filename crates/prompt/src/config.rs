@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 
 use crate::LoadError;
-use crate::files::{CONFIG, Files, PROCESSOR_TEMPLATE, SPECIAL_TOKENS, TEMPLATE};
+use crate::files::{CONFIG, Files, MODEL_CONFIG, PROCESSOR_TEMPLATE, SPECIAL_TOKENS, TEMPLATE};
 
 /// The name of the template that serves unless another is asked for.
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
@@ -18,6 +18,41 @@ pub(crate) struct Config {
     pub(crate) special_tokens: BTreeMap<String, String>,
     /// Entries for the `added_tokens` of `tokenizer.json`, which may lack them.
     pub(crate) added_tokens: Vec<Map<String, Value>>,
+    pub(crate) class: Option<Class>,
+}
+
+/// A `tokenizer_class` for which `transformers` 5 ignores how `tokenizer.json` splits text into
+/// words, and sets that up itself.
+#[derive(Clone, Copy)]
+pub(crate) enum Class {
+    Gpt2,
+    Llama { prepend_scheme: &'static str },
+}
+
+/// The kinds of model for which it believes such a class. For most others it goes by the file.
+const MODELS_BY_CLASS: [&str; 10] =
+    ["llama", "gpt2", "gptj", "gpt_neo", "codegen", "dbrx", "jais2", "opt", "phi", "starcoder2"];
+
+impl Class {
+    fn of(files: &Files, config: &Map<String, Value>) -> Option<Self> {
+        // Python may write `Infinity` into this file, so it is no error if it is not JSON.
+        let model = object(files, MODEL_CONFIG).ok()?;
+        let model_type = model.get("model_type").and_then(Value::as_str);
+        if model_type.is_some_and(|kind| !MODELS_BY_CLASS.contains(&kind)) {
+            return None;
+        }
+        let flag = |name| config.get(name).and_then(Value::as_bool);
+        let prepend_scheme = match (flag("add_prefix_space"), flag("legacy")) {
+            (Some(false), _) => "never",
+            (_, Some(true)) => "always",
+            _ => "first",
+        };
+        match config.get("tokenizer_class")?.as_str()?.trim_end_matches("Fast") {
+            "GPT2Tokenizer" => Some(Self::Gpt2),
+            "LlamaTokenizer" => Some(Self::Llama { prepend_scheme }),
+            _ => None,
+        }
+    }
 }
 
 impl Config {
@@ -37,7 +72,8 @@ impl Config {
                 Some((name.clone(), text.to_owned()))
             })
             .collect();
-        Ok(Self { templates: templates(files, &config)?, special_tokens, added_tokens })
+        let (templates, class) = (templates(files, &config)?, Class::of(files, &config));
+        Ok(Self { templates, special_tokens, added_tokens, class })
     }
 }
 

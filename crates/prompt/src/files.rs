@@ -9,15 +9,17 @@ use crate::LoadError;
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const CONFIG: &str = "tokenizer_config.json";
+pub(crate) const MODEL_CONFIG: &str = "config.json";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const TEMPLATE: &str = "chat_template.jinja";
 pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 const NAMED_TEMPLATES: &str = "additional_chat_templates";
 
 /// What to ask a hub for. Only the first must exist.
-pub(crate) const NAMES: [&str; 6] = [
+pub(crate) const NAMES: [&str; 7] = [
     TOKENIZER,
     CONFIG,
+    MODEL_CONFIG,
     SPECIAL_TOKENS,
     TEMPLATE,
     PROCESSOR_TEMPLATE,

@@ -12,10 +12,10 @@ const MAX_VALUES: usize = 500_000;
 
 /// Parses `raw`, or says what is wrong with it without quoting it.
 pub(crate) fn parse(raw: &str) -> Result<Value, &'static str> {
-    let count = Cell::new(0);
+    let progress = Progress { values: 0.into(), numbers: 0.into(), unsearched: raw.into() };
     let mut reader = serde_json::Deserializer::from_str(raw);
-    let value = Counted(&count).deserialize(&mut reader);
-    value.and_then(|value| reader.end().map(|()| value)).map_err(|_| match count.get() {
+    let value = (&progress).deserialize(&mut reader);
+    value.and_then(|value| reader.end().map(|()| value)).map_err(|_| match progress.values.get() {
         ..=MAX_VALUES => "is not JSON with valid Unicode, finite numbers and under 128 levels",
         _ => "holds more than 500,000 values",
     })
@@ -42,22 +42,52 @@ pub(crate) fn items(array: &Value) -> impl Iterator<Item = Value> + use<> {
     (array.kind() == ValueKind::Seq).then(|| array.try_iter().ok()).flatten().into_iter().flatten()
 }
 
-#[derive(Clone, Copy)]
-struct Counted<'a>(&'a Cell<usize>);
+struct Progress<'a> {
+    values: Cell<usize>,
+    /// How many numbers have been read since the start of `unsearched`.
+    numbers: Cell<usize>,
+    unsearched: Cell<&'a str>,
+}
 
-impl<'de> DeserializeSeed<'de> for Counted<'_> {
+impl<'a> Progress<'a> {
+    fn number(&self, value: impl Into<Value>) -> Value {
+        self.numbers.set(self.numbers.get() + 1);
+        value.into()
+    }
+
+    /// The text of the number that was read last.
+    fn spelling(&self) -> Option<&'a str> {
+        let mut number = None;
+        let mut rest = self.unsearched.get();
+        while self.numbers.get() > 0 {
+            rest = &rest[rest.find(|c| matches!(c, '"' | '-' | '0'..='9'))?..];
+            let mut values = serde_json::Deserializer::from_str(rest).into_iter::<de::IgnoredAny>();
+            values.next()?.ok()?;
+            let value;
+            (value, rest) = rest.split_at(values.byte_offset());
+            if !value.starts_with('"') {
+                number = Some(value);
+                self.numbers.set(self.numbers.get() - 1);
+                self.unsearched.set(rest);
+            }
+        }
+        number
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for &Progress<'_> {
     type Value = Value;
 
     fn deserialize<D: de::Deserializer<'de>>(self, reader: D) -> Result<Value, D::Error> {
-        self.0.set(self.0.get() + 1);
-        if self.0.get() > MAX_VALUES {
+        self.values.set(self.values.get() + 1);
+        if self.values.get() > MAX_VALUES {
             return Err(de::Error::custom("too many values"));
         }
         reader.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for Counted<'_> {
+impl<'de> Visitor<'de> for &Progress<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -73,15 +103,18 @@ impl<'de> Visitor<'de> for Counted<'_> {
     }
 
     fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
-        Ok(value.into())
+        Ok(self.number(value))
     }
 
     fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
-        Ok(value.into())
+        Ok(self.number(value))
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
-        Ok(value.into())
+        let float = self.number(value);
+        // `-0` and integers past 64 bits arrive as floats, but to Python they are integers.
+        let spelling = (value == 0.0 || value.abs() > 9e18).then(|| self.spelling()).flatten();
+        Ok(spelling.and_then(|text| text.parse::<i128>().ok()).map_or(float, Value::from))
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Value, E> {

@@ -16,7 +16,7 @@ use self::message::{MEDIA_MARK, Media, Message};
 use crate::config::{Config, DEFAULT_TEMPLATE};
 use crate::draft::{BYTES_PER_TOKEN, Draft, TOKENS_PER_MEDIUM};
 use crate::encoder::Encoder;
-use crate::template::Template;
+use crate::template::{Author, Template};
 use crate::{PromptError, Request, json};
 
 /// A model's chat templates and the special tokens that they may name.
@@ -29,7 +29,7 @@ pub(crate) struct ChatFormat {
 impl ChatFormat {
     pub(crate) fn new(config: Config) -> Self {
         let Config { templates, special_tokens, .. } = config;
-        let compile = |(name, text): (_, String)| (name, Template::compile(&text));
+        let compile = |(name, text): (_, String)| (name, Template::compile(&text, Author::Trusted));
         Self {
             templates: templates.into_iter().map(compile).collect(),
             special_tokens: special_tokens.into_iter().map(|(k, v)| (k.into(), v.into())).collect(),
@@ -38,7 +38,8 @@ impl ChatFormat {
 
     pub(crate) fn replace_template(&mut self, text: &str) {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        self.templates = [(DEFAULT_TEMPLATE.to_owned(), Template::compile(text))].into();
+        self.templates =
+            [(DEFAULT_TEMPLATE.to_owned(), Template::compile(text, Author::Trusted))].into();
     }
 
     pub(crate) fn check(&self) -> Result<(), PromptError> {
@@ -98,7 +99,7 @@ impl Chat<'_> {
             Some(name) if self.format.templates.contains_key(name) => {
                 work(self.format.named(name)?)
             }
-            Some(text) => work(&Template::compile(text)?),
+            Some(text) => work(&Template::compile(text, Author::Client)?),
         }
     }
 

@@ -69,6 +69,7 @@ fn reasoning_variables(request: &Request<'_>) -> Result<Vec<(Value, Value)>, Pro
         |first, second| json::member(&reasoning, first).or(json::member(&reasoning, second));
     let effort = (json::member(&thinking, "effort").or(either("effort", "reasoning_effort")))
         .or(request.value("reasoning_effort")?);
+    let effort = effort.map(|tier| if tier.as_str() == Some("off") { "none".into() } else { tier });
     let enabled = either("enabled", "enable").is_some_and(|enabled| enabled.is_true());
     let thinks = match (json::member(&thinking, "type"), &effort) {
         (Some(kind), _) => Some(kind.as_str() != Some("disabled")),

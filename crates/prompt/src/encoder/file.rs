@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::Result;
 
 use super::gaps::Gaps;
-use crate::config::Config;
+use crate::config::{Class, Config};
 
 type RawObject<'a> = BTreeMap<String, &'a RawValue>;
 
@@ -25,6 +25,10 @@ pub(super) fn upgrade(json: &str, config: &Config) -> Result<(String, Option<Gap
     let (mut root, mut model) = (parsed(root)?, parsed(model)?);
     let kind = if merges.is_some() { "BPE" } else { "Unigram" };
     model.entry("type").or_insert(kind.into());
+    if let Some(splitting) = splitting_of_class(config.class, &model) {
+        root.remove("normalizer");
+        root.insert("pre_tokenizer".into(), splitting);
+    }
     root.insert("model".into(), model.into());
     // Engines neither pad nor truncate, whatever the file was trained with.
     root.remove("padding");
@@ -54,6 +58,20 @@ pub(super) fn upgrade(json: &str, config: &Config) -> Result<(String, Option<Gap
     }
     out += "}}";
     Ok((out, gaps))
+}
+
+fn splitting_of_class(class: Option<Class>, model: &Map<String, Value>) -> Option<Value> {
+    let is_sentencepiece = model.get("byte_fallback").is_some_and(|flag| flag == true);
+    match class? {
+        Class::Gpt2 => Some(json!({ "type": "ByteLevel", "add_prefix_space": false })),
+        // DeepSeek's byte-level tokenizers claim this class, and `transformers` knows better.
+        Class::Llama { prepend_scheme } => is_sentencepiece.then(|| {
+            json!({
+                "type": "Metaspace", "replacement": "▁", "split": false,
+                "prepend_scheme": prepend_scheme,
+            })
+        }),
+    }
 }
 
 fn parsed(object: RawObject<'_>) -> serde_json::Result<Map<String, Value>> {

@@ -1,6 +1,6 @@
 //! The functions that `transformers` gives a template, and those that differ from Jinja's.
 
-use jiff::Zoned;
+use jiff::ZonedDateTime;
 use jiff::fmt::strtime;
 use minijinja::value::{Kwargs, ValueKind, from_args};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
@@ -26,6 +26,7 @@ pub(super) fn environment() -> Environment<'static> {
     });
     environment.set_unknown_method_callback(method);
     environment.remove_global("debug");
+    environment.remove_filter("pprint");
     environment.add_function("raise_exception", |_: Value| -> Result<Value, Error> {
         Err(Error::new(ErrorKind::InvalidOperation, REFUSED))
     });
@@ -65,8 +66,62 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
             let (chars,) = from_args(args)?;
             Ok(strip(value, name, chars))
         }
+        (ValueKind::String, "partition" | "rpartition" | "removeprefix" | "removesuffix") => {
+            let (affix,) = from_args(args)?;
+            Ok(cut(value.as_str().unwrap_or_default(), name, affix))
+        }
+        (ValueKind::String, "rsplit") => {
+            let (separator, most): (Option<&str>, Option<i64>) = from_args(args)?;
+            let text = value.as_str().unwrap_or_default();
+            state.consume_fuel(text.len() as u64 / 4)?;
+            Ok(rsplit(text, separator, most.and_then(|most| most.try_into().ok())))
+        }
+        (ValueKind::String, "format") => {
+            pay_for_format(state, value.as_str().unwrap_or_default(), args)?;
+            pycompat::unknown_method_callback(state, value, name, args)
+        }
         _ => pycompat::unknown_method_callback(state, value, name, args),
     }
+}
+
+/// Each field may repeat any argument and ask for any width, so the most it can take is paid first.
+fn pay_for_format(state: &State, format: &str, args: &[Value]) -> Result<(), Error> {
+    let lengths = args.iter().map(|arg| Ok(python::str(state, arg)?.len() as u64));
+    let argument_bytes = lengths.sum::<Result<u64, Error>>()?;
+    format.split('{').skip(1).try_for_each(|rest| {
+        let field = rest.split_once('}').map_or(rest, |(field, _)| field);
+        let numbers = field.split(|c: char| !c.is_ascii_digit()).filter(|run| !run.is_empty());
+        let widths = numbers.map(|run| run.parse().unwrap_or(u64::MAX));
+        state.consume_fuel(1 + widths.fold(argument_bytes, u64::saturating_add) / 64)
+    })
+}
+
+fn cut(text: &str, method: &str, affix: &str) -> Value {
+    let around = |(before, after)| (before, affix, after);
+    match method {
+        "partition" => text.split_once(affix).map_or((text, "", ""), around).into(),
+        "rpartition" => text.rsplit_once(affix).map_or(("", "", text), around).into(),
+        "removeprefix" => text.strip_prefix(affix).unwrap_or(text).into(),
+        _ => text.strip_suffix(affix).unwrap_or(text).into(),
+    }
+}
+
+fn rsplit(mut text: &str, separator: Option<&str>, most: Option<usize>) -> Value {
+    let most = most.unwrap_or(usize::MAX);
+    let mut parts = Vec::new();
+    if let Some(separator) = separator {
+        parts.extend(text.rsplitn(most.saturating_add(1), separator));
+    } else {
+        while let rest = text.trim_end_matches(is_space)
+            && !rest.is_empty()
+        {
+            let split = rest.rsplit_once(is_space).filter(|_| parts.len() < most);
+            let word;
+            (text, word) = split.unwrap_or(("", rest));
+            parts.push(word);
+        }
+    }
+    parts.into_iter().rev().collect()
 }
 
 fn strip(value: &Value, method: &str, chars: Option<&str>) -> Value {
@@ -107,7 +162,7 @@ fn tojson(
 /// The local time, as on the engine if both machines are in one time zone.
 fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
     state.consume_fuel(100)?;
-    let text =
-        (format.len() <= MAX_TIME_FORMAT_BYTES).then(|| strtime::format(format, &Zoned::now()));
+    let text = (format.len() <= MAX_TIME_FORMAT_BYTES)
+        .then(|| strtime::format(format, &ZonedDateTime::now()));
     text.and_then(Result::ok).ok_or_else(|| Error::new(ErrorKind::InvalidOperation, "bad format"))
 }

@@ -6,7 +6,7 @@ use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, State, Value};
 
 /// Deeper than any request can be.
-const MAX_DEPTH: usize = 160;
+pub(super) const MAX_DEPTH: usize = 160;
 
 /// Python's `str.isspace`, which also counts the four ASCII separators.
 pub(crate) fn is_space(c: char) -> bool {

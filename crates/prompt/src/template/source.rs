@@ -1,16 +1,24 @@
 //! Changes to a template's text that make it mean here what it means to `transformers`.
 
-use minijinja::Error;
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
+use minijinja::{Error, ErrorKind};
+
+/// Bounds how deep an expression can be. A long one in a real template has about two hundred.
+const MAX_TOKENS_PER_TAG: usize = 1000;
 
 /// Jinja reads any line ending as a newline, and `generation` blocks only mark text for training.
 pub(super) fn adapt(text: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let mut adapted = String::with_capacity(text.len());
-    let (mut copied, mut opens_block) = (0, false);
+    let (mut copied, mut opens_block, mut tag_tokens) = (0, false, 0);
     for token in tokenize(&text, false, syntax.clone()) {
         let (token, span) = token?;
+        let ends_tag = matches!(token, Token::BlockEnd | Token::VariableEnd);
+        tag_tokens = if ends_tag { 0 } else { tag_tokens + 1 };
+        if tag_tokens > MAX_TOKENS_PER_TAG {
+            return Err(Error::new(ErrorKind::SyntaxError, "an expression is too long"));
+        }
         let replacement = match token {
             Token::Ident("generation") if opens_block => Some("with"),
             Token::Ident("endgeneration") if opens_block => Some("endwith"),

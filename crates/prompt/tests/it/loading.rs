@@ -1,0 +1,190 @@
+//! The files of a model.
+
+use serde_json::{Value, json};
+use warmlane_core::EngineKind::Vllm;
+use warmlane_prompt::{PromptError, Tokenizer};
+
+use crate::support::{Body, add_token, bpe, byte_level, folder, load};
+
+/// Loads `files`, beside a plain `tokenizer.json` unless they bring their own.
+fn from_files(files: &[(&str, &dyn ToString)]) -> Result<Tokenizer, String> {
+    let plain = byte_level(&[], &[]);
+    let dir = folder(&[&[("tokenizer.json", &plain as &dyn ToString)], files].concat());
+    Tokenizer::from_dir(dir.path()).map_err(|error| error.to_string())
+}
+
+fn rendered(files: &[(&str, &dyn ToString)]) -> String {
+    Body::saying("Hi").text(&from_files(files).unwrap(), Vllm).unwrap()
+}
+
+fn id(file: &Value, token: &str) -> u32 {
+    file["model"]["vocab"][token].as_u64().unwrap() as u32
+}
+
+#[test]
+fn a_template_file_wins_over_the_config_and_that_over_a_processors() {
+    let (config, processor) =
+        (json!({ "chat_template": "config" }), json!({ "chat_template": "processor" }));
+    let files: [(_, &dyn ToString); 3] = [
+        ("chat_template.jinja", &"file"),
+        ("tokenizer_config.json", &config),
+        ("chat_template.json", &processor),
+    ];
+    assert_eq!(
+        [0, 1, 2].map(|skipped| rendered(&files[skipped..])),
+        ["file", "config", "processor"]
+    );
+}
+
+#[test]
+fn named_templates_are_chosen_by_tools_or_by_name() {
+    let named = |name| json!({ "name": name, "template": format!("the {name}") });
+    let list = json!({ "chat_template": (["default", "tool_use", "rag"].map(named)) });
+    let in_config = from_files(&[("tokenizer_config.json", &list)]);
+    let in_files = from_files(&[
+        ("chat_template.jinja", &"the default"),
+        ("additional_chat_templates/tool_use.jinja", &"the tool_use"),
+        ("additional_chat_templates/rag.jinja", &"the rag"),
+    ]);
+    for tokenizer in [in_config.unwrap(), in_files.unwrap()] {
+        let text = |key, raw| Body::saying("Hi").with(key, raw).text(&tokenizer, Vllm).unwrap();
+        assert_eq!(text("tools", "null"), "the default");
+        assert_eq!(text("tools", r#"[{"function": {"name": "f"}}]"#), "the tool_use");
+        assert_eq!(text("chat_template", r#""rag""#), "the rag");
+    }
+}
+
+#[test]
+fn byte_order_marks_and_windows_line_endings_change_nothing() {
+    let windows = |text: &str| format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"));
+    let config = windows(&format!("{:#}", json!({ "eos_token": "</s>" })));
+    let text = rendered(&[
+        ("tokenizer.json", &windows(&format!("{:#}", byte_level(&[4], &["a b"])))),
+        ("tokenizer_config.json", &config),
+        ("chat_template.jinja", &windows("{% if true %}\na\n{{ 'b\nc' + eos_token }}{% endif %}")),
+    ]);
+    assert_eq!(text, "a\nb\nc</s>");
+}
+
+#[test]
+fn special_tokens_come_from_the_config_or_an_older_map() {
+    let template = ("chat_template.jinja", &"{{ bos_token }}{{ eos_token }}{{ image_token }}" as _);
+    let map = json!({ "bos_token": { "content": "<map>" } });
+    let mut config = json!({
+        "bos_token": "<s>", "eos_token": { "content": "</s>" }, "pad_token": null, "add_bos_token": true,
+        "extra_special_tokens": { "image_token": "<img>" },
+    });
+    let text = |config: &Value| {
+        rendered(&[template, ("tokenizer_config.json", config), ("special_tokens_map.json", &map)])
+    };
+    assert_eq!(text(&config), "<map></s><img>");
+    config["added_tokens_decoder"] = json!({});
+    assert_eq!(text(&config), "<s></s><img>");
+}
+
+#[test]
+fn tokens_that_only_the_config_lists_are_added() {
+    let mut file = byte_level(&[], &[]);
+    add_token(&mut file, "<a>", &[]);
+    let added = json!({ "256": { "content": "<a>", "rstrip": true }, "257": { "content": "<b>" } });
+    let tokenizer = load(&file, &json!({ "added_tokens_decoder": added }));
+    assert_eq!(tokenizer.encode("<a> <b>").unwrap(), [256, 257]);
+}
+
+#[test]
+fn a_byte_that_the_vocabulary_lacks_is_dropped_before_merging() {
+    let mut file = byte_level(&[0x04, 0xf1], &["! !", "a b"]);
+    let end = add_token(&mut file, "<end>", &["special"]);
+    let tokenizer = load(&file, &json!({}));
+    let encode = |text| tokenizer.encode(text).unwrap();
+    assert_eq!(encode("ab<end>"), [id(&file, "ab"), end]);
+    assert_eq!(encode("!\x04!<end>"), [id(&file, "!!"), end]);
+    // It still parts two words.
+    assert_eq!(encode("a\x04b"), [id(&file, "a"), id(&file, "b")]);
+    assert_eq!(encode("\x04"), [0; 0]);
+    assert_eq!(encode("\u{40000}"), [id(&file, "Ģ"); 3]);
+
+    file["model"]["unk_token"] = "?".into();
+    assert_eq!(load(&file, &json!({})).encode("!\x04").unwrap(), [id(&file, "!"), id(&file, "?")]);
+}
+
+#[test]
+fn the_gpt2_class_overrides_how_the_file_splits_words() {
+    let mut file = byte_level(&[], &["Ċ Ċ"]);
+    let steps = json!([{ "type": "Digits", "individual_digits": true }, file["pre_tokenizer"]]);
+    file["pre_tokenizer"] = json!({ "type": "Sequence", "pretokenizers": steps });
+    let encode = |class: &str, model_type: &str| {
+        let (config, model) =
+            (json!({ "tokenizer_class": class }), json!({ "model_type": model_type }));
+        let tokenizer = from_files(&[
+            ("tokenizer.json", &file),
+            ("tokenizer_config.json", &config),
+            ("config.json", &model),
+        ]);
+        tokenizer.unwrap().encode("\n\n1").unwrap()
+    };
+    assert_eq!(encode("GPT2Tokenizer", "llama"), [10, 10, 49]);
+    assert_eq!(encode("GPT2Tokenizer", "phi3"), [256, 49]);
+    assert_eq!(encode("PreTrainedTokenizerFast", "llama"), [256, 49]);
+}
+
+#[test]
+fn the_llama_class_decides_where_a_space_is_prepended() {
+    let mut file = bpe("▁a".chars(), &["▁ a"]);
+    for byte in 0..=u8::MAX {
+        file["model"]["vocab"][format!("<0x{byte:02X}>")] = (3 + u32::from(byte)).into();
+    }
+    file["model"]["byte_fallback"] = true.into();
+    file["normalizer"] = json!({ "type": "Prepend", "prepend": "▁" });
+    let start = add_token(&mut file, "<s>", &["special"]);
+    let encode = |key: &str, value: bool| {
+        load(&file, &json!({ "tokenizer_class": "LlamaTokenizerFast", key: value }))
+            .encode("a<s>a")
+            .unwrap()
+    };
+    assert_eq!(encode("legacy", true), [2, start, 2]);
+    assert_eq!(encode("legacy", false), [2, start, 1]);
+    assert_eq!(encode("add_prefix_space", false), [1, start, 1]);
+}
+
+#[test]
+fn padding_and_truncation_in_the_file_are_ignored() {
+    let mut file = byte_level(&[], &[]);
+    file["truncation"] =
+        json!({ "max_length": 2, "direction": "Right", "strategy": "LongestFirst", "stride": 0 });
+    assert_eq!(load(&file, &json!({})).encode("abc").unwrap(), [97, 98, 99]);
+}
+
+#[test]
+fn a_missing_or_broken_template_fails_chats_alone() {
+    let without = from_files(&[]).unwrap();
+    assert_eq!(without.check_template(), Err(PromptError::NoTemplate));
+    let broken = from_files(&[("chat_template.jinja", &"\n{% if %}")]).unwrap();
+    let error = broken.check_template().unwrap_err();
+    assert!(error.to_string().contains("syntax error") && error.to_string().contains("line 2"));
+    assert_eq!(Body::saying("Hi").text(&broken, Vllm), Err(error));
+    assert_eq!(Body::completion("a").ids(&broken, Vllm), [97]);
+    assert_eq!(Tokenizer::builtin().check_template(), Ok(()));
+}
+
+#[test]
+fn a_broken_file_is_named_with_its_fault() {
+    let mut stray_merge = byte_level(&[], &[]);
+    stray_merge["model"]["merges"] = json!(["no such"]);
+    let cases: [(_, &dyn ToString, _); 6] = [
+        ("tokenizer.json", &"version https://git-lfs.github.com/spec/v1", "line 1"),
+        ("tokenizer.json", &"{}", "no `model`"),
+        ("tokenizer.json", &json!({ "model": { "type": "WordPiece", "vocab": {} } }), "WordPiece"),
+        ("tokenizer.json", &stray_merge, "vocabulary"),
+        ("tokenizer_config.json", &"{\n\"a\": 1,}", "line 2"),
+        ("tokenizer_config.json", &json!({ "chat_template": [1] }), "`chat_template` must be"),
+    ];
+    for (name, content, fault) in cases {
+        let error = from_files(&[(name, content)]).unwrap_err();
+        assert!(error.contains(name) && error.contains(fault), "{error}");
+    }
+    let empty = folder(&[]);
+    let error = |dir| Tokenizer::from_dir(dir).unwrap_err().to_string();
+    assert!(error(empty.path()).contains("has no tokenizer.json"));
+    assert!(error(&empty.path().join("absent")).contains("cannot read"));
+}

@@ -50,7 +50,7 @@ struct Args {
     /// Run at this multiple of each operating point.
     #[arg(long, default_value_t = 1.0)]
     load: f64,
-    /// Also find each policy's highest rate within the SLO.
+    /// Also find each policy's highest rate within the SLO, under the first seed.
     #[arg(long)]
     rates: bool,
     /// Print every policy's figures.
@@ -142,19 +142,24 @@ impl Bench {
         Ok(summary)
     }
 
-    /// The highest speed-up at which `policy` meets the SLO under the first default seed.
-    fn limit(&mut self, case: &Case, policy: &str) -> Result<Option<f64>> {
+    /// The highest speed-up at which `policy` meets the SLO under `seed`.
+    fn limit(&mut self, case: &Case, policy: &str, seed: u64) -> Result<Option<f64>> {
+        // A recorded trace is the same under every seed. A generated one has a limit of its own,
+        // and another seed's could lie past the point at which its caches collapse.
+        let seed = if case.workload.is_some() { seed } else { 1 };
         let mut failure = None;
         let found = highest_speedup(case.guess, |speedup| {
-            let summary = self.run(case, policy, 1, speedup).map_err(|error| failure = Some(error));
+            let summary =
+                self.run(case, policy, seed, speedup).map_err(|error| failure = Some(error));
             summary.map_or(0.0, |summary| summary.slo_attainment)
         });
         failure.map_or(Ok(found), Err)
     }
 
-    fn figures(&mut self, case: &Case, policy: &str, speedup: f64) -> Result<Figures> {
+    /// `speedups` has one for each seed.
+    fn figures(&mut self, case: &Case, policy: &str, speedups: &[f64]) -> Result<Figures> {
         let seeds = self.args.seeds.clone();
-        let runs = seeds.iter().map(|seed| self.run(case, policy, *seed, speedup));
+        let runs = seeds.iter().zip(speedups).map(|(seed, at)| self.run(case, policy, *seed, *at));
         let runs = runs.collect::<Result<Vec<_>>>()?;
         let mean = |of: fn(&Summary) -> f64| runs.iter().map(of).sum::<f64>() / runs.len() as f64;
         Ok(Figures {
@@ -172,7 +177,8 @@ impl Bench {
     fn calibrate(&mut self) -> Result<bool> {
         let mut close = true;
         for (policy, theirs) in DYNAMO_HIT_RATES {
-            let ours = self.figures(&CALIBRATION, policy, 1.0)?.hit_rate;
+            let ours =
+                self.figures(&CALIBRATION, policy, &vec![1.0; self.args.seeds.len()])?.hit_rate;
             let within = (ours - theirs).abs() <= 0.02;
             let (ours, theirs) = (ours * 100.0, theirs * 100.0);
             println!(
@@ -186,14 +192,19 @@ impl Bench {
 
     /// Prints one workload's rows. Returns its two TTFT ratios, and whether it is within the limits.
     fn judge(&mut self, case: &Case) -> Result<([f64; 2], bool)> {
-        let point = self.limit(case, REFERENCE)?.ok_or("there is no operating point")?;
-        let (judged, speedup) = (self.args.policy.clone(), point * self.args.load);
+        let (judged, seeds) = (self.args.policy.clone(), self.args.seeds.clone());
+        let mut speedups = Vec::new();
+        for seed in &seeds {
+            let point = self.limit(case, REFERENCE, *seed)?.ok_or("there is no operating point")?;
+            speedups.push(point * self.args.load);
+        }
+        let speedup = speedups.iter().sum::<f64>() / speedups.len() as f64;
         let mut all = Vec::new();
         for policy in BASELINES.into_iter().filter(|name| *name != judged).chain([&*judged]) {
-            all.push((policy, self.figures(case, policy, speedup)?));
+            all.push((policy, self.figures(case, policy, &speedups)?));
         }
         let (own, baselines) = (all[all.len() - 1].1, &all[..all.len() - 1]);
-        let linear = self.figures(case, REFERENCE, speedup)?;
+        let linear = self.figures(case, REFERENCE, &speedups)?;
         let (best_name, best) = *baselines
             .iter()
             .min_by(|(_, one), (_, other)| one.ttft.total_cmp(&other.ttft))
@@ -220,8 +231,9 @@ impl Bench {
         );
         for (policy, figures) in &all {
             if self.args.rates {
-                let rate = self.with_trace(case, 1, Trace::rate)?;
-                let limit = self.limit(case, policy)?.zip(rate).map(|(limit, rate)| limit * rate);
+                let rate = self.with_trace(case, seeds[0], Trace::rate)?;
+                let limit =
+                    self.limit(case, policy, seeds[0])?.zip(rate).map(|(limit, rate)| limit * rate);
                 let limit = limit.map_or("none".to_owned(), |rate| format!("{rate:.2}"));
                 println!("    {policy:<13} {figures}  highest rate {limit}/s");
             } else if self.args.verbose {

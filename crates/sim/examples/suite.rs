@@ -275,7 +275,8 @@ fn means(label: &str, ratios: &[[f64; 2]]) -> bool {
     });
     let met = [linear <= MEAN_TARGETS[0], best <= MEAN_TARGETS[1]];
     println!(
-        "{label} ({}): {linear:.3}{} of linear, {best:.3}{} of the best baseline; targets {MEAN_TARGETS:.2?}",
+        "{label} ({}): {linear:.3}{} of linear, {best:.3}{} of the best baseline; \
+         targets {MEAN_TARGETS:.2?}",
         ratios.len(),
         mark(met[0]),
         mark(met[1]),

@@ -85,7 +85,7 @@ impl Cache {
         Some(lease)
     }
 
-    /// Caches the computed blocks of a sequence, which are `hashes`. Returns where the new ones begin.
+    /// Caches a sequence's computed blocks, `hashes`. Returns where the new ones begin.
     pub(super) fn store(&mut self, lease: &mut Lease, hashes: &[BlockHash]) -> usize {
         self.take_cached(lease, hashes);
         let first = lease.cached;

@@ -67,12 +67,16 @@ impl<'a> Body<'a> {
         self.value["stream"] == true
     }
 
+    fn fields(&self) -> Vec<(&str, &str)> {
+        self.raw.iter().map(|(name, raw)| (name.as_str(), raw.get())).collect()
+    }
+
     fn token_ids(&self, process: &Process, kind: RequestKind, prompt: Option<&Value>) -> Tokens {
         let prompt = prompt.map(Value::to_string);
-        let others = self.raw.iter().map(|(name, raw)| (name.as_str(), raw.get()));
-        let fields: Vec<_> = others.chain(prompt.as_deref().map(|text| ("prompt", text))).collect();
+        let mut fields = self.fields();
+        fields.extend(prompt.as_deref().map(|text| ("prompt", text)));
         let ids = process.tokenizer.token_ids(&Request::new(kind, &fields), process.config.engine);
-        ids.map_err(|error| Failure::bad_request(error.to_string()))
+        Ok(ids?)
     }
 
     /// The prompts in the field `name`: text, token ids, or a list of either.
@@ -283,10 +287,20 @@ pub(super) fn tokenize(process: &Process, bytes: &[u8]) -> Result<Value, Failure
     let body = Body::parse(bytes)?;
     model(process, &body)?;
     let tokens = match process.config.engine {
-        EngineKind::LlamaCpp => body.prompts(process, "content")?.concat(),
+        EngineKind::LlamaCpp => {
+            process.tokenizer.encode(&body.get::<String>("content")?.unwrap_or_default())?
+        }
         _ if body.has("messages") => body.chat(process)?,
         _ => body.prompts(process, "prompt")?.concat(),
     };
     let context = process.config.max_model_len;
     Ok(json!({ "count": tokens.len(), "max_model_len": context, "tokens": tokens }))
+}
+
+/// Answers llama.cpp's `/apply-template`.
+pub(super) fn render(process: &Process, bytes: &[u8]) -> Result<Value, Failure> {
+    let body = Body::parse(bytes)?;
+    let fields = body.fields();
+    let request = Request::new(RequestKind::Chat, &fields);
+    Ok(json!({ "prompt": process.tokenizer.render(&request, process.config.engine)? }))
 }

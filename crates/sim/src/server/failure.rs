@@ -3,6 +3,7 @@
 use http::StatusCode;
 use serde_json::{Value, json};
 use warmlane_core::EngineKind;
+use warmlane_prompt::PromptError;
 
 #[derive(Debug)]
 pub(super) struct Failure {
@@ -10,6 +11,12 @@ pub(super) struct Failure {
     message: String,
     /// Whether a streamed request gets it as an event of a 200 reply.
     pub(super) in_stream: bool,
+}
+
+impl From<PromptError> for Failure {
+    fn from(error: PromptError) -> Self {
+        Self::bad_request(error.to_string())
+    }
 }
 
 impl Failure {

@@ -113,7 +113,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     })
 }
 
-/// Binds `count` consecutive ports from `base`. A `base` of 0 is replaced by the first of a free row.
+/// Binds `count` consecutive ports from `base`. A `base` of 0 becomes the first of a free row.
 fn listen_in_a_row(host: IpAddr, base: &mut u16, count: u32) -> io::Result<Vec<TcpListener>> {
     let row = |mut first: u16| {
         let bind = |offset| {

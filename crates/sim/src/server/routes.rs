@@ -70,6 +70,7 @@ async fn answer(process: &Arc<Process>, request: Request<Incoming>) -> io::Resul
         ("POST", "/tokenize", Vllm | Sglang | LlamaCpp) | ("POST", "/v1/tokenize", Sglang) => {
             call::tokenize(process, &request.body)
         }
+        ("POST", "/apply-template", LlamaCpp) => call::render(process, &request.body),
         ("POST", "/reset_prefix_cache", Vllm) => Ok(json!({ "success": reset() })),
         ("GET" | "POST", "/flush_cache", Sglang) => match reset() {
             true => return Ok(text("Cache flushed.\n".to_owned())),

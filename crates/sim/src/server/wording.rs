@@ -238,11 +238,9 @@ impl Wording {
         }
         if call.continuous_usage {
             let (prompt, output) = (prompt.len(), tokens.end as usize);
-            let _ = write!(
-                out,
-                r#","usage":{{"prompt_tokens":{prompt},"total_tokens":{},"completion_tokens":{output}}}"#,
-                prompt + output,
-            );
+            let _ = write!(out, r#","usage":{{"prompt_tokens":{prompt},"#);
+            let total = prompt + output;
+            let _ = write!(out, r#""total_tokens":{total},"completion_tokens":{output}}}"#);
         }
         if last && self.engine == EngineKind::LlamaCpp {
             let _ = write!(out, r#","timings":{}"#, self.timings());
@@ -260,11 +258,12 @@ impl Wording {
         // SGLang has no details for a miss.
         let details =
             self.reports_cached && (self.cached_tokens > 0 || self.engine != EngineKind::Sglang);
+        let details = details.then(|| json!({ "cached_tokens": self.cached_tokens }));
         json!({
             "prompt_tokens": prompt,
             "total_tokens": prompt + output,
             "completion_tokens": output,
-            "prompt_tokens_details": details.then(|| json!({ "cached_tokens": self.cached_tokens })),
+            "prompt_tokens_details": details,
         })
     }
 
@@ -309,6 +308,7 @@ impl Wording {
     /// The object of `/v1/messages`, at its start or when `done`.
     fn message(&self, done: bool) -> Value {
         let output = if done { self.call.output_tokens } else { 0 };
+        let reason = if self.call.limited { "max_tokens" } else { "end_turn" };
         let block = done.then(|| json!({ "type": "text", "text": text(0, 0..output) }));
         json!({
             "id": self.id,
@@ -316,7 +316,7 @@ impl Wording {
             "role": "assistant",
             "model": self.call.model,
             "content": block.as_slice(),
-            "stop_reason": done.then_some(if self.call.limited { "max_tokens" } else { "end_turn" }),
+            "stop_reason": done.then_some(reason),
             "usage": { "input_tokens": self.call.prompt_tokens(), "output_tokens": output },
         })
     }

@@ -89,9 +89,12 @@ fn fields(line: &[u8]) -> Result<Option<Map<String, Value>>, String> {
         // Only keys that are passed over can hold text in another encoding.
         _ => match serde_json::from_str(&String::from_utf8_lossy(text)) {
             Ok(fields) => return Ok(Some(fields)),
+            Err(_) if text.contains(&b'\r') => "lines end in a lone CR; use LF or CRLF".to_owned(),
             Err(error) => {
+                let rest = text.get(error.column().saturating_sub(1)..).unwrap_or_default();
+                let excerpt = String::from_utf8_lossy(&rest[..rest.len().min(20)]);
                 let error = error.to_string().replace(" at line 1 column ", " at column ");
-                format!("{error}; {ONE_A_LINE}")
+                format!("{error}, near {excerpt:?}; {ONE_A_LINE}")
             }
         },
     };

@@ -71,6 +71,8 @@ fn a_bad_line_is_named_with_its_cause() {
         (third(FIRST.replace("600", "32")), "line 3: 32 input tokens need 1 hash_ids of 512"),
         (third("x".repeat(17 << 20)), "line 3: it is over 16 MiB"),
         (format!("[{FIRST}]").into_bytes(), "line 1: it begins an array"),
+        (third(FIRST.replace(" 9", " NaN")), r#"line 3: expected value at column 56, near "NaN"#),
+        (format!("{FIRST}\r{SECOND}\r").into_bytes(), "line 1: lines end in a lone CR"),
         (vec![0x1f, 0x8b, 8, 0], "line 1: the file is compressed"),
         (utf16, "line 1: the file is UTF-16"),
         (b"\r\n".to_vec(), "the trace has no requests"),

@@ -11,7 +11,8 @@ fn trace(requests: &[(u64, u64, u64, u32)]) -> Trace {
     let line = |&(timestamp, first, blocks, output): &(u64, u64, u64, u32)| {
         let ids: Vec<_> = (first..first + blocks).collect();
         let request = json!({
-            "timestamp": timestamp, "input_length": blocks * 512, "output_length": output, "hash_ids": ids,
+            "timestamp": timestamp, "input_length": blocks * 512, "output_length": output,
+            "hash_ids": ids,
         });
         format!("{request}\n")
     };

@@ -48,7 +48,8 @@ async fn vllm_refuses_wrong_legs_and_ends_a_lease() {
 fn in_room(prefill: &SimServer, first: u32, room: u64) -> Value {
     let port = prefill.config().bootstrap_port;
     let meeting = json!({
-        "bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": room, "max_tokens": 3,
+        "bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": room,
+        "max_tokens": 3,
     });
     completion(first, 64, meeting)
 }

@@ -70,6 +70,11 @@ async fn tokenize_gives_the_ids_that_a_chat_uses() {
     let tokenized = post(&server, "/tokenize", &chat(json!({}))).await.json();
     assert_eq!(reply["prompt_token_ids"], tokenized["tokens"]);
     assert_eq!(reply["usage"]["prompt_tokens"], tokenized["count"]);
+
+    let llama = start(LlamaCpp, |_| {}).await;
+    let text = &post(&llama, "/apply-template", &chat(json!({}))).await.json()["prompt"];
+    let in_two_steps = post(&llama, "/tokenize", &json!({ "content": text })).await.json();
+    assert_eq!(in_two_steps["tokens"], tokenized["tokens"]);
 }
 
 #[tokio::test]

@@ -2,66 +2,112 @@
 
 use warmlane_core::{EngineHash, Tier};
 
-use super::pages::{Cell, Pages};
-use super::table::{Key, Table};
-use crate::runs::{Place, SMALL};
+use super::pages::{CELLS, Cell, Pages};
+use super::table::{LOOKAHEAD, Table};
+use crate::runs::{Place, SMALL, Stretch};
 
 /// Pages of ids, with a table that finds them.
+///
+/// Engines store and evict a prompt's blocks in a row, so it looks beside the last one first.
 #[derive(Debug, Default)]
 pub(super) struct Blocks {
     pub(super) pages: Pages,
     table: Table,
-    /// The cell last found or filled. Engines store and evict a prompt's blocks in a row, so the
-    /// next is usually its neighbour.
-    last: Cell,
+    /// The cell that the next new block probably follows.
+    tip: Cell,
+    /// The cell that the next removal or copy probably lies beside.
+    found: Cell,
     /// The most blocks that it has had memory for since it last shrank.
     peak: usize,
 }
 
 impl Blocks {
-    /// How many cache misses to overlap.
-    pub(super) const PREFETCH: usize = 32;
-
     pub(super) fn len(&self) -> usize {
         self.pages.len()
     }
 
-    /// Finds an id that is probably here.
+    /// Starts to load what a search for `id` will read.
+    #[inline]
+    pub(super) fn prefetch(&self, id: EngineHash) {
+        self.table.prefetch(id);
+    }
+
+    #[inline]
+    pub(super) fn search(&self, id: EngineHash) -> Option<Cell> {
+        self.table.find(id, |cell| self.pages.holds(cell, id))
+    }
+
+    /// Finds the block that new ones are about to follow.
+    pub(super) fn find_parent(&mut self, id: EngineHash) -> Option<Place> {
+        if !self.pages.holds(self.tip, id) {
+            self.tip = self.search(id)?;
+        }
+        Some(self.pages.place(self.tip))
+    }
+
+    /// Finds the next of a series of ids.
     #[inline]
     pub(super) fn find(&mut self, id: EngineHash) -> Option<Cell> {
-        let near = [self.last.0.wrapping_sub(1), self.last.0 + 1, self.last.0].map(Cell);
-        let near = near.into_iter().find(|&cell| self.pages.holds(cell, id));
-        self.last = near.or_else(|| self.search(id).ok())?;
-        Some(self.last)
+        let beside = [self.found.0.wrapping_sub(1), self.found.0 + 1].map(Cell);
+        let beside = beside.into_iter().find(|&cell| self.pages.holds(cell, id));
+        self.found = beside.or_else(|| self.search(id))?;
+        Some(self.found)
     }
 
-    /// Finds an id, or gives the key to [`insert`](Self::insert) it with.
+    /// Takes out of `tier` the leading `ids` that lie in a row beside the one last found and have
+    /// just one copy. Returns how many.
     #[inline]
-    pub(super) fn search(&self, id: EngineHash) -> Result<Cell, Key> {
-        let key = self.table.key(id);
-        self.table.find(key, |cell| self.pages.holds(cell, id)).ok_or(key)
-    }
-
-    pub(super) fn prefetch(&self, ids: impl Iterator<Item = EngineHash>) {
-        self.table.prefetch(ids);
+    pub(super) fn leave_beside_found(&mut self, ids: &[EngineHash], tier: Tier) -> usize {
+        let left;
+        (left, self.found) = self.pages.leave_beside(self.found, ids, tier);
+        // The next searches are for any id in a shuffled series, else for the first of each page.
+        let searched_soon = if left == 0 { LOOKAHEAD } else { left + 2 * CELLS };
+        if let Some(&id) = ids.get(searched_soon) {
+            self.prefetch(id);
+        }
+        if let Some(&id) = ids.get(left + CELLS).filter(|_| left > 0) {
+            self.table.find(id, |_| true).inspect(|&cell| self.pages.prefetch(cell));
+        }
+        left
     }
 
     /// Adds an id that is not here.
-    #[inline]
-    pub(super) fn insert(&mut self, key: Key, id: EngineHash, place: Place, tier: Tier) {
-        self.last = self.pages.put(self.last, id, place, tier);
-        if self.table.accepts(self.last) {
-            self.table.insert(key, self.last);
+    pub(super) fn insert(&mut self, id: EngineHash, place: Place, tier: Tier) {
+        let vacant = self.pages.vacancies(self.tip, place);
+        self.tip = vacant.map_or_else(|| self.pages.open(place), |(cell, _)| cell);
+        self.pages.fill(self.tip, &[(id, ())], tier);
+        if self.table.room(self.tip) > 0 {
+            self.table.insert(self.tip, &[id]);
         } else {
             self.rebuild_table(0);
         }
     }
 
+    /// The quick way to insert: adds leading `blocks` at the places of `stretch` for as long as they
+    /// are clearly new and fit on the page last filled. Returns how many.
+    #[inline]
+    pub(super) fn append<T>(
+        &mut self,
+        blocks: &[(EngineHash, T)],
+        stretch: Stretch,
+        tier: Tier,
+    ) -> usize {
+        let Some((first, vacant)) = self.pages.vacancies(self.tip, stretch.first()) else {
+            return 0;
+        };
+        let most = stretch.len().min(vacant).min(self.table.room(first));
+        let added = self.table.insert_new(first, blocks, most);
+        if added > 0 {
+            self.pages.fill(first, &blocks[..added], tier);
+            self.tip = Cell(first.0 + added as u32 - 1);
+        }
+        added
+    }
+
     /// Makes room for `more` blocks in one step.
     pub(super) fn reserve(&mut self, more: usize) {
         self.peak = self.peak.max(self.len() + more);
-        self.pages.reserve(more);
-        if self.table.room() < more {
+        if self.table.room(Cell::default()) < more {
             self.rebuild_table(more);
         }
     }
@@ -79,6 +125,6 @@ impl Blocks {
     #[inline(never)]
     fn rebuild_table(&mut self, more: usize) {
         self.table.reset(self.len() + more, self.pages.extent() + more);
-        self.pages.cells().for_each(|(cell, id)| self.table.insert(self.table.key(id), cell));
+        self.pages.rows().for_each(|(first, ids)| self.table.insert(first, ids));
     }
 }

@@ -1,14 +1,14 @@
 //! What each kind of event does to one slot.
 
-use smallvec::SmallVec;
-use warmlane_core::{BlockHash, CacheEvent, ContentHash, EngineHash, Parent, Repeat, Slot, Tier};
+use warmlane_core::{CacheEvent, ContentHash, EngineHash, Parent, Repeat, Slot, Tier};
 
 use super::blocks::Blocks;
 use super::claims::{Change, Claims};
 use super::pages::Cell;
+use super::table::LOOKAHEAD;
 use super::tally::Tally;
 use crate::Applied;
-use crate::runs::{Place, Runs, Tip};
+use crate::runs::{Place, Runs, Stretch, Tip};
 
 /// The index's picture of one engine's cache.
 #[derive(Debug)]
@@ -29,6 +29,10 @@ impl Cache {
     }
 
     pub(super) fn apply(&mut self, runs: &mut Runs, events: &[CacheEvent]) -> Applied {
+        // A step usually ends with a store, whose buckets can arrive while the rest is applied.
+        if let Some(CacheEvent::Stored { blocks, .. }) = events.last() {
+            blocks.iter().take(LOOKAHEAD).for_each(|&(id, _)| self.blocks.prefetch(id));
+        }
         let mut applied = Applied::default();
         for event in events {
             if let CacheEvent::Removed { tier, blocks } = event {
@@ -81,39 +85,62 @@ impl Cache {
         blocks: &[(EngineHash, ContentHash)],
         repeat: Repeat,
     ) -> Option<usize> {
+        blocks.iter().take(LOOKAHEAD).for_each(|&(id, _)| self.blocks.prefetch(id));
         let mut tip = match parent {
             Parent::Root(namespace) => Tip::root(namespace.root()),
-            Parent::Block(id) => {
-                let cell = self.blocks.find(id)?;
-                runs.tip(self.blocks.pages.place(cell))
-            }
+            Parent::Block(id) => runs.tip(self.blocks.find_parent(id)?),
         };
         self.blocks.reserve(blocks.len().min(self.limit - self.blocks.len()));
 
-        let mut hash = tip.hash;
-        let chain = |&(_, content): &(_, ContentHash)| {
-            hash = hash.child(content);
-            hash
-        };
-        let hashes: SmallVec<[BlockHash; 8]> = blocks.iter().map(chain).collect();
-        let (mut done, mut stored) = (0, 0);
-        while done < blocks.len() {
-            let stretch = runs.intern(&mut tip, &hashes[done..]);
-            let mut places = stretch.places();
-            for group in blocks[done..][..stretch.len()].chunks(Blocks::PREFETCH) {
-                self.blocks.prefetch(group.iter().map(|&(id, _)| id));
-                for (&(id, _), place) in group.iter().zip(&mut places) {
-                    stored += usize::from(self.bind(runs, id, place, tier, repeat));
-                }
+        let (mut hashes, mut stored) = (std::mem::take(&mut runs.scratch), 0);
+        for mut blocks in blocks.chunks(Runs::LONGEST) {
+            let mut hash = tip.hash;
+            hashes.clear();
+            hashes.extend(blocks.iter().map(move |&(_, content)| {
+                hash = hash.child(content);
+                hash
+            }));
+            while !blocks.is_empty() {
+                let stretch = runs.intern(&mut tip, &hashes[hashes.len() - blocks.len()..]);
+                stored += self.bind(runs, blocks, stretch, tier, repeat);
+                blocks = &blocks[stretch.len()..];
             }
-            done += stretch.len();
         }
+        runs.scratch = hashes;
         Some(stored)
     }
 
-    /// Adds a copy of the block at `place`, named `id`. Returns false if the slot is full.
-    #[inline(always)]
-    pub(super) fn bind(
+    /// Adds a copy of each block of `stretch`, whose ids `blocks` begins with. Returns how many
+    /// there was room for.
+    pub(super) fn bind<T>(
+        &mut self,
+        runs: &mut Runs,
+        mut blocks: &[(EngineHash, T)],
+        mut stretch: Stretch,
+        tier: Tier,
+        repeat: Repeat,
+    ) -> usize {
+        let mut refused = 0;
+        let len = stretch.len();
+        while stretch.len() > 0 {
+            let place = stretch.first();
+            let allowed = place.stretch(stretch.len().min(self.limit - self.blocks.len()));
+            let mut done = self.blocks.append(blocks, allowed, tier);
+            if done > 0 {
+                self.claims.push(runs, Change::Claim, tier, place.stretch(done));
+            } else {
+                blocks.get(LOOKAHEAD).inspect(|ahead| self.blocks.prefetch(ahead.0));
+                refused += usize::from(!self.bind_one(runs, blocks[0].0, place, tier, repeat));
+                done = 1;
+            }
+            blocks = &blocks[done..];
+            stretch.start += done as u16;
+        }
+        len - refused
+    }
+
+    /// Returns false if the slot is full.
+    fn bind_one(
         &mut self,
         runs: &mut Runs,
         id: EngineHash,
@@ -121,21 +148,18 @@ impl Cache {
         tier: Tier,
         repeat: Repeat,
     ) -> bool {
-        let key = loop {
-            match self.blocks.search(id) {
-                Err(key) => break key,
-                Ok(cell) if self.blocks.pages.place(cell) == place => {
-                    self.add_copy(runs, id, cell, tier, repeat);
-                    return true;
-                }
-                Ok(cell) => self.forget(runs, id, cell),
+        if let Some(cell) = self.blocks.search(id) {
+            if self.blocks.pages.place(cell) == place {
+                self.add_copy(runs, id, cell, tier, repeat);
+                return true;
             }
-        };
+            self.forget(runs, id, cell);
+        }
         if self.blocks.len() >= self.limit {
             runs.abandon(place.run);
             return false;
         }
-        self.blocks.insert(key, id, place, tier);
+        self.blocks.insert(id, place, tier);
         self.claims.push(runs, Change::Claim, tier, place.stretch(1));
         true
     }
@@ -165,8 +189,13 @@ impl Cache {
             pages.enter(cell, tier);
             self.claims.push(runs, Change::Claim, tier, pages.place(cell).stretch(1));
         } else if repeat == Repeat::AddsCopy {
-            self.spares.add((id, tier), 1);
+            self.add_spares(id, cell, tier, 1);
         }
+    }
+
+    pub(super) fn add_spares(&mut self, id: EngineHash, cell: Cell, tier: Tier, spares: u32) {
+        self.blocks.pages.mark_repeated(cell);
+        self.spares.add((id, tier), spares);
     }
 
     /// Removes every copy of a block.
@@ -189,15 +218,20 @@ impl Cache {
             self.settle_removals(runs);
             self.removing = Some(tier);
         }
-        let mut removed = 0;
-        for &id in ids {
+        let (mut rest, mut removed) = (ids, 0);
+        while let Some(&id) = rest.split_off_first() {
             let Some(cell) = self.blocks.find(id) else { continue };
-            if self.blocks.pages.is_in(cell, tier) {
-                removed += 1;
-                if !self.spares.take_one((id, tier)) {
-                    self.blocks.pages.leave(cell, tier);
-                }
+            let pages = &mut self.blocks.pages;
+            if !pages.is_in(cell, tier) {
+                continue;
             }
+            if !(pages.may_be_repeated(cell) && self.spares.take_one((id, tier))) {
+                pages.leave(cell, tier);
+            }
+            let beside =
+                if rest.is_empty() { 0 } else { self.blocks.leave_beside_found(rest, tier) };
+            rest = &rest[beside..];
+            removed += 1 + beside;
         }
         removed
     }

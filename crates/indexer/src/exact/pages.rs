@@ -1,14 +1,16 @@
 //! A slot's engine ids, kept in the order of their prompts.
 
-use std::cmp::Reverse;
+use std::ops::Range;
 
+use prefetch_index::prefetch_index;
 use warmlane_core::{EngineHash, Tier};
 
 use crate::RunIndex;
 use crate::runs::{Place, RunId, SMALL, Stretch};
 
-/// The cells in a page: one for each bit of a mask.
-const CELLS: usize = u16::BITS as usize;
+/// One bit for each cell of a page.
+type Mask = u32;
+pub(super) const CELLS: usize = Mask::BITS as usize;
 
 /// Where an id is kept: a page, and a position in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,9 +32,24 @@ impl Cell {
         self.0 as usize % CELLS
     }
 
-    fn bit(self) -> u16 {
+    fn bit(self) -> Mask {
         1 << self.position()
     }
+}
+
+/// The mask of `len` positions from `first` on.
+fn mask(first: usize, len: usize) -> Mask {
+    (((1_u64 << len) - 1) << first) as Mask
+}
+
+/// The ranges of positions that a mask has, lowest first.
+fn rows(mut cells: Mask) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let first = cells.trailing_zeros();
+        let (first, len) = (first as usize, cells.checked_shr(first)?.trailing_ones() as usize);
+        cells &= !mask(first, len);
+        Some(first..first + len)
+    })
 }
 
 /// The ids of neighbouring places in one run.
@@ -42,14 +59,16 @@ struct Page {
     /// The offset of its first cell.
     offset: u16,
     /// For each tier, the cells whose block is in it. A cell in no tier is vacant.
-    tiers: [u16; 3],
+    tiers: [Mask; 3],
+    /// The cells that may have several copies in some tier.
+    repeated: Mask,
     /// The cells that have left a tier since the last `settle`.
-    leaving: u16,
+    leaving: Mask,
     ids: [EngineHash; CELLS],
 }
 
 impl Page {
-    fn occupied(&self) -> u16 {
+    fn occupied(&self) -> Mask {
         self.tiers[0] | self.tiers[1] | self.tiers[2]
     }
 
@@ -60,7 +79,8 @@ impl Page {
 
 #[derive(Debug, Default)]
 pub(super) struct Pages {
-    pages: Vec<Page>,
+    /// Boxed, so that growing copies nothing and leaves no spare capacity to speak of.
+    pages: Vec<Box<Page>>,
     vacant: Vec<u32>,
     /// The pages with cells that are leaving.
     unsettled: Vec<u32>,
@@ -81,9 +101,15 @@ impl Pages {
     /// Whether `cell`, which may be any number, is occupied by `id`.
     #[inline]
     pub(super) fn holds(&self, cell: Cell, id: EngineHash) -> bool {
-        let holds =
-            |page: &Page| page.ids[cell.position()] == id && page.occupied() & cell.bit() != 0;
-        self.pages.get(cell.page()).is_some_and(holds)
+        let Some(page) = self.pages.get(cell.page()) else { return false };
+        page.ids[cell.position()] == id && page.occupied() & cell.bit() != 0
+    }
+
+    /// Starts to load the page of `cell`, which may be any number.
+    pub(super) fn prefetch(&self, cell: Cell) {
+        if let Some(page) = self.pages.get(cell.page()) {
+            (0..=CELLS).step_by(8).for_each(|position| prefetch_index(&page.ids, position));
+        }
     }
 
     pub(super) fn place(&self, cell: Cell) -> Place {
@@ -94,12 +120,18 @@ impl Pages {
         self.pages[cell.page()].tiers[tier as usize] & cell.bit() != 0
     }
 
-    /// Every occupied cell.
-    pub(super) fn cells(&self) -> impl Iterator<Item = (Cell, EngineHash)> {
+    pub(super) fn may_be_repeated(&self, cell: Cell) -> bool {
+        self.pages[cell.page()].repeated & cell.bit() != 0
+    }
+
+    pub(super) fn mark_repeated(&mut self, cell: Cell) {
+        self.pages[cell.page()].repeated |= cell.bit();
+    }
+
+    /// Every row of occupied cells on a page: the first cell, and the ids.
+    pub(super) fn rows(&self) -> impl Iterator<Item = (Cell, &[EngineHash])> {
         self.pages.iter().enumerate().flat_map(|(number, page)| {
-            let occupied = page.occupied();
-            let positions = (0..CELLS).filter(move |position| occupied >> position & 1 != 0);
-            positions.map(move |position| (Cell::new(number, position), page.ids[position]))
+            rows(page.occupied()).map(move |row| (Cell::new(number, row.start), &page.ids[row]))
         })
     }
 
@@ -108,43 +140,44 @@ impl Pages {
         self.pages.iter().filter(|page| page.occupied() != 0).map(|page| page.run)
     }
 
-    /// Keeps a new id, on the page of `near` if that has a vacant cell for `place`.
+    /// The cell for `place` on the page of `near`, with how many from there on are vacant.
     #[inline]
-    pub(super) fn put(&mut self, near: Cell, id: EngineHash, place: Place, tier: Tier) -> Cell {
-        let cell = self.vacancy(near.page(), place).unwrap_or_else(|| self.open_page(place));
-        let page = &mut self.pages[cell.page()];
-        page.ids[cell.position()] = id;
-        page.tiers[tier as usize] |= cell.bit();
-        self.len += 1;
-        cell
-    }
-
-    #[inline]
-    fn vacancy(&self, number: usize, place: Place) -> Option<Cell> {
-        let page = self.pages.get(number)?;
+    pub(super) fn vacancies(&self, near: Cell, place: Place) -> Option<(Cell, usize)> {
+        let page = self.pages.get(near.page())?;
         let position = usize::from(place.offset.wrapping_sub(page.offset));
-        let fits = page.run == place.run && position < CELLS && page.occupied() != 0;
-        (fits && page.occupied() >> position & 1 == 0).then(|| Cell::new(number, position))
+        if page.run != place.run || position >= CELLS || page.occupied() == 0 {
+            return None;
+        }
+        let vacant = (!page.occupied() >> position).trailing_ones() as usize;
+        (vacant > 0).then_some((Cell::new(near.page(), position), vacant))
     }
 
-    fn open_page(&mut self, Place { run, offset }: Place) -> Cell {
+    /// The first cell of an empty page that begins at `place`. The caller must fill it.
+    pub(super) fn open(&mut self, Place { run, offset }: Place) -> Cell {
         if let Some(number) = self.vacant.pop() {
             let page = &mut self.pages[number as usize];
-            (page.run, page.offset) = (run, offset);
+            (page.run, page.offset, page.repeated) = (run, offset, 0);
             return Cell::new(number as usize, 0);
         }
-        self.reserve(1);
         let ids = [EngineHash::from_bits(0); CELLS];
-        self.pages.push(Page { run, offset, tiers: [0; 3], leaving: 0, ids });
+        self.pages.push(Box::new(Page {
+            run,
+            offset,
+            tiers: [0; 3],
+            repeated: 0,
+            leaving: 0,
+            ids,
+        }));
         Cell::new(self.pages.len() - 1, 0)
     }
 
-    /// Makes room for `cells` more neighbouring cells. Doubling would waste too much.
-    pub(super) fn reserve(&mut self, cells: usize) {
-        let pages = cells.div_ceil(CELLS).saturating_sub(self.vacant.len());
-        if self.pages.capacity() - self.pages.len() < pages {
-            self.pages.reserve_exact(pages + self.pages.len() / 4);
-        }
+    /// Puts new ids in the vacant cells from `first` on.
+    #[inline]
+    pub(super) fn fill<T>(&mut self, first: Cell, blocks: &[(EngineHash, T)], tier: Tier) {
+        let page = &mut self.pages[first.page()];
+        page.ids[first.position()..].iter_mut().zip(blocks).for_each(|(id, new)| *id = new.0);
+        page.tiers[tier as usize] |= mask(first.position(), blocks.len());
+        self.len += blocks.len();
     }
 
     /// Adds an occupied cell's block to another tier.
@@ -156,36 +189,68 @@ impl Pages {
     /// before any other kind of change.
     #[inline]
     pub(super) fn leave(&mut self, cell: Cell, tier: Tier) {
-        let page = &mut self.pages[cell.page()];
-        if page.leaving == 0 {
-            self.unsettled.push(cell.page() as u32);
-        }
-        page.leaving |= cell.bit();
-        page.tiers[tier as usize] &= !cell.bit();
-        self.len -= usize::from(page.occupied() & cell.bit() == 0);
+        self.leave_all(cell.page(), cell.bit(), tier);
     }
 
-    /// Reports what has left, last place first, in whatever order it left; and frees empty pages.
+    /// Like [`leave`](Self::leave), for as many of `ids` as lie in a row beside `cell`, going
+    /// either way, and have just one copy. Returns how many, and the cell of the last.
+    #[inline]
+    pub(super) fn leave_beside(
+        &mut self,
+        cell: Cell,
+        ids: &[EngineHash],
+        tier: Tier,
+    ) -> (usize, Cell) {
+        let (number, position) = (cell.page(), cell.position());
+        let page = &self.pages[number];
+        let single = page.tiers[tier as usize] & !page.repeated;
+        let same = |(kept, id): &(&EngineHash, &EngineHash)| kept == id;
+
+        let below = page.ids[..position].iter().rev().zip(ids).take_while(same).count();
+        let below =
+            below.min(single.unbounded_shl((CELLS - position) as u32).leading_ones() as usize);
+        if below > 0 {
+            self.leave_all(number, mask(position - below, below), tier);
+            return (below, Cell::new(number, position - below));
+        }
+        let above = page.ids[position + 1..].iter().zip(ids).take_while(same).count();
+        let above = above.min((single >> position >> 1).trailing_ones() as usize);
+        if above > 0 {
+            self.leave_all(number, mask(position + 1, above), tier);
+        }
+        (above, Cell::new(number, position + above))
+    }
+
+    #[inline]
+    fn leave_all(&mut self, number: usize, cells: Mask, tier: Tier) {
+        let page = &mut self.pages[number];
+        if page.leaving == 0 {
+            self.unsettled.push(number as u32);
+        }
+        page.leaving |= cells;
+        page.tiers[tier as usize] &= !cells;
+    }
+
+    /// Reports what has left, in order of place, and frees empty pages.
     pub(super) fn settle(&mut self, mut left: impl FnMut(Stretch)) {
-        self.unsettled.sort_unstable_by_key(|&page| Reverse(self.pages[page as usize].place(0)));
+        self.unsettled.sort_unstable_by_key(|&page| self.pages[page as usize].place(0));
+        let were_vacant = self.vacant.len();
         for number in self.unsettled.drain(..) {
             let page = &mut self.pages[number as usize];
-            while page.leaving != 0 {
-                let above = page.leaving.leading_zeros() as usize;
-                let len = (page.leaving << above).leading_ones() as usize;
-                let first = CELLS - above - len;
-                left(page.place(first).stretch(len));
-                page.leaving &= (1 << first) - 1;
-            }
+            let leaving = std::mem::take(&mut page.leaving);
+            self.len -= (leaving & !page.occupied()).count_ones() as usize;
+            rows(leaving).for_each(|row| left(page.place(row.start).stretch(row.len())));
             if page.occupied() == 0 {
                 self.vacant.push(number);
             }
         }
+        // So that the next prompt gets them in the order that this one had them.
+        self.vacant[were_vacant..].reverse();
         self.unsettled.shrink_to(SMALL.max(self.pages.len() / 4));
     }
 
     pub(super) fn is_mostly_vacant(&self) -> bool {
-        self.vacant.len() > SMALL.max(self.pages.len() / 2)
+        self.vacant.len() > (SMALL / 2).max(self.pages.len() / 2)
     }
 
     /// Gives back the memory of vacant pages. This renumbers the cells.

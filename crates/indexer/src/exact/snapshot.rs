@@ -4,19 +4,20 @@ use foldhash::{HashMap, HashSet, HashSetExt};
 use warmlane_core::{BlockHash, Repeat, Tier};
 
 use super::cache::Cache;
+use super::pages::Cell;
 use crate::runs::{Place, Runs, Tip};
 use crate::{ImportError, Segment};
 
 pub(super) fn export(cache: &Cache, runs: &Runs) -> Vec<Segment> {
     let pages = &cache.blocks.pages;
-    let mut blocks: Vec<_> =
-        pages.cells().map(|(cell, id)| (pages.place(cell), cell, id)).collect();
-    // The stable sort makes use of the order that pages have already.
-    blocks.sort_by_key(|&(place, ..)| place);
+    let mut rows: Vec<_> = pages.rows().collect();
+    rows.sort_by_key(|&(first, _)| pages.place(first));
+    let blocks = rows.into_iter().flat_map(|(first, ids)| (first.0..).map(Cell).zip(ids));
 
     let mut segments: Vec<Segment> = Vec::new();
     let mut expected = None;
-    for (place, cell, id) in blocks {
+    for (cell, &id) in blocks {
+        let place = pages.place(cell);
         let copies = Tier::ALL.map(|tier| {
             u32::from(pages.is_in(cell, tier)).saturating_add(cache.spares.get((id, tier)))
         });
@@ -64,15 +65,17 @@ pub(super) fn import(cache: &mut Cache, runs: &mut Runs, segments: &[Segment]) {
         let mut done = 0;
         while done < hashes.len() {
             let stretch = runs.intern(&mut tip, &hashes[done..]);
-            let blocks = || segment.blocks()[done..].iter().zip(stretch.places());
+            let blocks = &segment.blocks()[done..][..stretch.len()];
             for (tier, copies) in Tier::ALL.into_iter().zip(segment.copies()) {
-                let Some(spares) = copies.checked_sub(1) else { continue };
-                for (&(id, _), place) in blocks() {
-                    cache.bind(runs, id, place, tier, Repeat::Ignored);
-                    cache.spares.add((id, tier), spares);
+                if copies > 0 {
+                    cache.bind(runs, blocks, stretch, tier, Repeat::Ignored);
+                }
+                for &(id, _) in blocks.iter().filter(|_| copies > 1) {
+                    let cell = cache.blocks.find(id).expect("it was bound just now");
+                    cache.add_spares(id, cell, tier, copies - 1);
                 }
             }
-            for ((_, hash), place) in blocks() {
+            for ((_, hash), place) in blocks.iter().zip(stretch.places()) {
                 if let Some(parent) = parents.get_mut(hash) {
                     *parent = Some(place);
                 }

@@ -24,10 +24,8 @@ impl<K: Eq + Hash> Tally<K> {
     }
 
     pub(super) fn add(&mut self, key: K, more: u32) {
-        if more > 0 {
-            let count = self.0.entry(key).or_default();
-            *count = count.saturating_add(more);
-        }
+        let count = self.0.entry(key).or_default();
+        *count = count.saturating_add(more);
     }
 
     /// Lowers a count by one. Returns false if it was zero.

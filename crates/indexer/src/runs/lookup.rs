@@ -13,7 +13,52 @@ struct Leg<'a> {
     offset: u16,
     /// The blocks of the prompt before it.
     depth: u32,
-    len: u32,
+    len: u16,
+}
+
+impl Leg<'_> {
+    /// Moves each slot whose `reach` ends within one of its spans to the end of that span, or of
+    /// the leg. Returns whether it moved any to the end of the leg.
+    fn advance(&self, tier: Tier, reach: &mut [u32]) -> bool {
+        match self.spans.fronts() {
+            Some(fronts) if tier == Tier::Device && self.offset == 0 => {
+                self.by_fronts(fronts, reach)
+            }
+            _ => self.by_spans(tier, reach),
+        }
+    }
+
+    fn by_fronts(&self, fronts: &[u16], reach: &mut [u32]) -> bool {
+        // Masks and `i16`, as branches or an unsigned minimum would keep this from being vectorized.
+        let (depth, len, mut best) = (self.depth, self.len as i16, 0);
+        for (reach, &front) in reach.iter_mut().zip(fronts) {
+            let gain = (front as i16).min(len) & -i16::from(*reach == depth);
+            *reach += u32::from(gain as u16);
+            best = gain.max(best);
+        }
+        best == len
+    }
+
+    fn by_spans(&self, tier: Tier, reach: &mut [u32]) -> bool {
+        // Offsets, shifted to depths. Those before the leg may go below zero.
+        let shift = i64::from(self.depth) - i64::from(self.offset);
+        let end = i64::from(self.end());
+        let mut through = false;
+        for span in self.spans.of_tier(tier) {
+            let reach = &mut reach[span.holder.slot.index()];
+            let (from, to) =
+                (i64::from(span.start) + shift, (i64::from(span.end) + shift).min(end));
+            if (from..to).contains(&i64::from(*reach)) {
+                *reach = to as u32;
+                through |= to == end;
+            }
+        }
+        through
+    }
+
+    fn end(&self) -> u32 {
+        self.depth + u32::from(self.len)
+    }
 }
 
 impl Runs {
@@ -42,8 +87,8 @@ impl Runs {
         let holder = Holder { tier: Tier::Device, slot };
         let mut blocks = 0;
         for leg in self.legs(hashes) {
-            let held = u32::from(leg.spans.reach(holder, leg.offset) - leg.offset);
-            blocks += held.min(leg.len);
+            let held = leg.spans.reach(holder, leg.offset) - leg.offset;
+            blocks += u32::from(held.min(leg.len));
             if held < leg.len {
                 break;
             }
@@ -52,21 +97,12 @@ impl Runs {
     }
 
     /// Moves each slot's `reach` along the prompt for as long as it holds the blocks in `tier`.
-    /// `furthest` is the greatest reach so far. Returns whether it passed any lower tier's blocks.
+    /// `furthest` is the greatest reach at the start. Returns whether it passed any lower tier's blocks.
     fn advance(&self, tier: Tier, hashes: &[BlockHash], reach: &mut [u32], furthest: u32) -> bool {
-        let (mut furthest, mut met_lower_tier) = (furthest, false);
+        let mut met_lower_tier = false;
         for leg in self.legs(hashes) {
-            let end = leg.depth + leg.len;
-            let depth_of = |offset: u16| leg.depth + u32::from(offset.saturating_sub(leg.offset));
-            for span in leg.spans.of_tier(tier) {
-                let reach = &mut reach[span.holder.slot.index()];
-                if *reach >= depth_of(span.start) {
-                    *reach = depth_of(span.end).min(end).max(*reach);
-                    furthest = furthest.max(*reach);
-                }
-            }
             met_lower_tier |= !leg.spans.only_device();
-            if furthest < end {
+            if !leg.advance(tier, reach) && furthest < leg.end() {
                 break;
             }
         }
@@ -77,11 +113,11 @@ impl Runs {
     fn legs(&self, hashes: &[BlockHash]) -> impl Iterator<Item = Leg<'_>> {
         let mut depth = 0;
         std::iter::from_fn(move || {
-            let head = self.heads.get(hashes.get(depth)?)?;
+            let head = self.heads.get(*hashes.get(depth)?)?;
             let run = self.run(head.run);
             let len = run.matching(head.offset, &hashes[depth..]);
             let (spans, offset) = (&run.spans, head.offset);
-            let leg = Leg { spans, offset, depth: depth as u32, len: len as u32 };
+            let leg = Leg { spans, offset, depth: depth as u32, len: len as u16 };
             depth += len;
             Some(leg)
         })

@@ -4,6 +4,7 @@
 //! where a prompt branches off, in one map of first hashes. Runs do not point at each other, so
 //! there is no tree to recurse over, and blocks outlive the eviction of their ancestors.
 
+mod heads;
 mod lookup;
 mod place;
 mod run;
@@ -14,6 +15,7 @@ use std::hash::Hash;
 use foldhash::HashMap;
 use warmlane_core::{BlockHash, Slot};
 
+use heads::Heads;
 pub(crate) use place::{Place, RunId, Stretch, Tip};
 use run::Run;
 pub(crate) use spans::Holder;
@@ -22,14 +24,18 @@ pub(crate) use spans::Holder;
 #[derive(Debug, Default)]
 pub(crate) struct Runs {
     runs: HashMap<RunId, Run>,
-    /// Where each piece of a run begins, by its first hash.
-    heads: HashMap<BlockHash, Place>,
+    heads: Heads,
     /// Runs that may have hashes that nobody holds.
     untidy: Vec<RunId>,
     last_id: RunId,
+    /// A buffer that a caller may borrow for the hashes that it is about to intern.
+    pub(crate) scratch: Vec<BlockHash>,
 }
 
 impl Runs {
+    /// The most hashes in one stretch.
+    pub(crate) const LONGEST: usize = Run::MAX_LEN as usize;
+
     /// Finds or stores as many of `hashes` as lie in a row, at least one, and moves `tip`, which
     /// they follow, past them. The caller must hold the stretch or [`abandon`](Self::abandon) it.
     pub(crate) fn intern(&mut self, tip: &mut Tip, hashes: &[BlockHash]) -> Stretch {
@@ -48,7 +54,7 @@ impl Runs {
             (len > 0).then(|| place.stretch(len))
         };
         let after_parent = parent.and_then(|parent| matching(parent.next()));
-        after_parent.or_else(|| matching(*self.heads.get(&hashes[0])?))
+        after_parent.or_else(|| matching(self.heads.check(hashes[0])?))
     }
 
     fn store(&mut self, tip: &Tip, hashes: &[BlockHash]) -> Stretch {
@@ -58,7 +64,8 @@ impl Runs {
 
         // The new hashes may fill a hole, and so lead up to some that are here already.
         let fitting = &hashes[..hashes.len().min(usize::from(Run::MAX_LEN - place.offset))];
-        let new = 1 + fitting[1..].iter().take_while(|hash| !self.heads.contains_key(hash)).count();
+        let is_new = |hash: &&BlockHash| self.heads.check(**hash).is_none();
+        let new = 1 + fitting[1..].iter().take_while(is_new).count();
         self.run_mut(place.run).extend(&hashes[..new]);
         place.stretch(new)
     }
@@ -135,7 +142,7 @@ impl Runs {
         }
         self.untidy.shrink_to(SMALL);
         shrink_if_sparse(&mut self.runs);
-        shrink_if_sparse(&mut self.heads);
+        self.heads.shrink_if_sparse();
     }
 
     fn tidy_run(&mut self, id: RunId) {
@@ -143,20 +150,13 @@ impl Runs {
         run.spans.shrink_if_sparse();
         let Some(kept) = run.worth_keeping() else { return };
 
-        // Colliding hashes could begin two pieces. Each run touches only its own entries.
-        for (hash, _) in run.heads() {
-            if self.heads.get(&hash).is_some_and(|head| head.run == id) {
-                self.heads.remove(&hash);
-            }
-        }
+        run.heads().for_each(|(hash, _)| self.heads.remove(hash, id));
         if kept.is_empty() {
             self.runs.remove(&id);
             return;
         }
         run.keep_only(&kept);
-        for (hash, offset) in run.heads() {
-            self.heads.entry(hash).or_insert(Place { run: id, offset });
-        }
+        run.heads().for_each(|(hash, offset)| self.heads.insert(hash, Place { run: id, offset }));
     }
 
     fn run(&self, id: RunId) -> &Run {

@@ -42,6 +42,10 @@ impl Stretch {
         usize::from(self.end - self.start)
     }
 
+    pub(crate) fn first(self) -> Place {
+        Place { run: self.run, offset: self.start }
+    }
+
     pub(crate) fn last(self) -> Place {
         Place { run: self.run, offset: self.end - 1 }
     }

@@ -1,8 +1,8 @@
 //! Each rule of the exact index, by example.
 
 use warmlane_core::Tier::{Device, Disk, Host};
-use warmlane_core::{BlockHash, CacheEvent, Namespace, Parent, Repeat};
-use warmlane_indexer::{CacheIndex, RunIndex};
+use warmlane_core::{BlockHash, CacheEvent, Namespace, Parent, Repeat, Slot};
+use warmlane_indexer::{CacheIndex, Overlaps, RunIndex};
 
 use crate::support::{A, B, ROOT, after, copy, prompt, remove, store, store_as, tiers};
 
@@ -93,6 +93,29 @@ fn clearing_or_dropping_a_slot_leaves_the_others() {
     index.drop_slot(B);
     assert_eq!([A, B].map(|slot| tiers(&index, slot, &hashes)), [[3, 0, 0], [0, 0, 0]]);
     assert_eq!(index.apply(B, &[store(Device, after(39), 40..41)]).orphans, 1);
+}
+
+#[test]
+fn a_prefix_that_every_slot_holds_part_of_follows_each_change() {
+    let (mut index, mut overlaps, hashes) = (RunIndex::new(), Overlaps::default(), prompt(0..90));
+    let mut expected: Vec<u32> = (0..100).collect();
+    for blocks in 0..100 {
+        index.apply(Slot::new(blocks), &[store(Device, ROOT, 0..blocks.into())]);
+    }
+    expected[90..].fill(90);
+    index.apply(Slot::new(50), &[remove(Device, [7])]);
+    index.apply(Slot::new(51), &[remove(Device, [0])]);
+    index.drop_slot(Slot::new(52));
+    expected[50..53].copy_from_slice(&[7, 0, 0]);
+    index.lookup(&hashes, &mut overlaps);
+    assert_eq!(overlaps.device(), expected);
+
+    for slot in 3..100 {
+        index.drop_slot(Slot::new(slot));
+        expected[slot as usize] = 0;
+        index.lookup(&hashes, &mut overlaps);
+        assert_eq!(overlaps.device(), expected);
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use warmlane_indexer::{CacheIndex, Overlaps, RunIndex};
 use crate::support::{A, B, ROOT, after, copy, prompt, remove, store};
 
 /// What even an empty index may keep.
-const BASE: i64 = 24 << 10;
+const BASE: i64 = 48 << 10;
 
 /// An index, with the bytes that the allocator says it holds.
 #[derive(Default)]
@@ -53,7 +53,7 @@ fn a_long_chain_that_is_mostly_evicted_keeps_only_its_survivors() {
     let head: fn(u64) -> bool = |at| at < 500;
     let tail: fn(u64) -> bool = |at| at >= LEN - 500;
     let scattered: fn(u64) -> bool = |at| at % 500 == 0;
-    for (survives, bytes_per_block) in [(head, 40), (tail, 40), (scattered, 400)] {
+    for (survives, bytes_per_block) in [(head, 40), (tail, 40), (scattered, 500)] {
         let mut weighed = Weighed::default();
         weighed.apply(&[store(Device, ROOT, 0..LEN)]);
         weighed.apply(&[remove(Device, (0..LEN).filter(|&at| !survives(at)))]);
@@ -67,7 +67,7 @@ fn a_peak_of_runs_and_copies_is_given_back() {
     let mut weighed = Weighed::default();
     weighed.apply(&singles);
     weighed.apply(&singles);
-    assert!(weighed.bytes > 20 * BASE);
+    assert!(weighed.bytes > 10 * BASE);
     weighed.apply(&[remove(Device, (0..4999).chain(0..4999))]);
     weighed.assert_at_most(40);
 

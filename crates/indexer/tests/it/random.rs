@@ -10,8 +10,6 @@ use warmlane_indexer::{CacheIndex, Overlaps, RunIndex, Segment};
 use crate::oracle::{Block, Oracle};
 use crate::support::{ROOT, after, id, prompt, remove, store_as};
 
-const SLOTS: usize = 3;
-
 /// The contents of prompts that branch off each other at any depth.
 pub(crate) fn family(rng: &mut Rng, prompts: usize, longest: usize) -> Vec<Vec<u64>> {
     let mut family = vec![Vec::new()];
@@ -106,16 +104,16 @@ fn saved(index: &RunIndex, at: usize, oracle: &Oracle, rng: &mut Rng) -> Vec<Seg
     segments
 }
 
-fn agrees_with_the_oracle(seed: u64, longest: usize, steps: usize) {
+fn agrees_with_the_oracle(seed: u64, slots: usize, longest: usize, steps: usize) {
     let mut engine = Engine::new(seed, longest);
     let limit = if seed.is_multiple_of(5) { longest } else { RunIndex::MAX_BLOCKS };
     let mut index = RunIndex::with_limit(limit);
-    let mut oracles = vec![Oracle::new(limit); SLOTS];
-    let mut expected = vec![oracles[0].overlaps(&engine.prompts); SLOTS];
+    let mut oracles = vec![Oracle::new(limit); slots];
+    let mut expected = vec![oracles[0].overlaps(&engine.prompts); slots];
     let mut overlaps = Overlaps::default();
     for step in 0..steps {
         let context = format!("seed {seed}, step {step}");
-        let (at, other) = (engine.rng.usize(..SLOTS), engine.rng.usize(..SLOTS));
+        let (at, other) = (engine.rng.usize(..slots), engine.rng.usize(..slots));
         match engine.rng.u8(..60) {
             0 => {
                 index.drop_slot(slot(at));
@@ -128,7 +126,7 @@ fn agrees_with_the_oracle(seed: u64, longest: usize, steps: usize) {
             }
             4..6 => {
                 let old = std::mem::replace(&mut index, RunIndex::with_limit(limit));
-                for at in (at..at + SLOTS).map(|at| at % SLOTS) {
+                for at in (at..at + slots).map(|at| at % slots) {
                     index
                         .import(slot(at), &saved(&old, at, &oracles[at], &mut engine.rng))
                         .unwrap();
@@ -160,15 +158,20 @@ pub(crate) fn seeds(usual: u64) -> Range<u64> {
 
 #[test]
 fn short_prompts() {
-    seeds(40).for_each(|seed| agrees_with_the_oracle(seed, 8, 150));
+    seeds(40).for_each(|seed| agrees_with_the_oracle(seed, 3, 8, 150));
 }
 
 #[test]
 fn prompts_of_many_pages() {
-    seeds(15).for_each(|seed| agrees_with_the_oracle(seed, 150, 120));
+    seeds(15).for_each(|seed| agrees_with_the_oracle(seed, 3, 150, 120));
 }
 
 #[test]
 fn prompts_longer_than_a_run() {
-    seeds(2).for_each(|seed| agrees_with_the_oracle(seed + 1, 9000, 16));
+    seeds(2).for_each(|seed| agrees_with_the_oracle(seed + 1, 3, 9000, 16));
+}
+
+#[test]
+fn prompts_that_many_slots_hold() {
+    seeds(2).for_each(|seed| agrees_with_the_oracle(seed + 3, 60, 50, 500));
 }

@@ -1,20 +1,84 @@
-//! A KV-cache-aware router for LLM inference.
+//! Warmlane, a KV-cache-aware router for LLM inference: its commands, configuration and wiring.
 
+mod config;
+mod demo;
+mod doctor;
+mod logging;
 mod replay;
+mod router;
+mod serve;
 mod sim_engine;
 
-use clap::Parser;
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
 
+use anyhow::Context;
+use clap::{CommandFactory, FromArgMatches, Parser};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::config::{Settings, Sources};
+
+/// Sends each LLM request to the worker that will serve it soonest, by what its KV cache holds.
 #[derive(Parser)]
-#[command(name = "warmlane", version)]
+#[command(name = "warmlane", version, after_help = "To see it work, run `warmlane demo`.")]
 enum Command {
+    /// Run the router in front of vLLM, SGLang or llama.cpp servers
+    #[command(after_help = config::HELP)]
+    Serve(Settings),
+    /// Test each worker, and say what would keep cache routing from working
+    #[command(after_help = config::HELP)]
+    Doctor(Settings),
+    /// Compare round-robin with the default policy, on simulated engines
+    Demo(demo::Args),
+    /// Replay a trace on virtual time, and compare policies on it
     Replay(replay::Args),
+    /// Run one simulated engine
     SimEngine(sim_engine::Args),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
-fn main() -> anyhow::Result<()> {
-    match Command::parse() {
-        Command::Replay(args) => replay::run(args),
-        Command::SimEngine(args) => tokio::runtime::Runtime::new()?.block_on(sim_engine::run(args)),
+fn main() -> ExitCode {
+    let outcome = run();
+    logging::flush();
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run() -> anyhow::Result<ExitCode> {
+    let matches = Command::command().get_matches();
+    let sources = || matches.subcommand().map(|(_, flags)| Sources::new(flags)).unwrap_or_default();
+    match Command::from_arg_matches(&matches)? {
+        Command::Serve(_) => serve::run(&sources())?,
+        Command::Doctor(_) => return doctor::run(&sources()),
+        Command::Demo(args) => demo::run(&args)?,
+        Command::Replay(args) => replay::run(args)?,
+        Command::SimEngine(args) => block_on(None, sim_engine::run(args))?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "warmlane", &mut script);
+            std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+        }
     }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs `task` on `threads` threads, or one for each core, and waits for no other task after it.
+fn block_on<T>(
+    threads: Option<NonZeroUsize>,
+    task: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let mut builder = Builder::new_multi_thread();
+    if let Some(threads) = threads {
+        builder.worker_threads(threads.get());
+    }
+    let runtime: Runtime = builder.enable_all().build().context("cannot start the runtime")?;
+    let result = runtime.block_on(task);
+    runtime.shutdown_background();
+    result
 }

@@ -161,15 +161,9 @@ struct Upshot {
 }
 
 impl Progress for &mut Upshot {
-    fn tokens_arrived(&mut self) {}
-
-    fn output(&mut self, _: u32, _: u32) {}
-
     fn usage(&mut self, usage: Usage) {
         self.usage.update(usage);
     }
-
-    fn complete(&mut self) {}
 
     fn fail(&mut self, why: &str) {
         self.failure = Some(why.to_owned());

@@ -1,6 +1,7 @@
 //! One worker, as an HTTP server.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -22,6 +23,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const SGLANG_PROBE_TIMEOUT: Duration = Duration::from_secs(25);
 /// vLLM's metrics take some 60 kB for each rank.
 const MAX_PROBE_REPLY_BYTES: usize = 64 << 20;
+const SILENCES_TO_SEVER: u64 = 4;
 const SGLANG_BOOTSTRAP_PORT: u16 = 8998;
 
 /// A worker's HTTP side: its pooled connections, and how to speak to it.
@@ -30,6 +32,7 @@ pub struct Endpoint {
     origin: Arc<Origin>,
     authorization: Option<HeaderValue>,
     manner: RwLock<Manner>,
+    silent_probes: AtomicU64,
 }
 
 /// What discovery found that sending depends on.
@@ -45,24 +48,34 @@ impl Endpoint {
         let manner =
             Manner { engine: EngineKind::Generic, ranks: 1, bootstrap_port: SGLANG_BOOTSTRAP_PORT };
         let origin = Origin::new(address.tls(), address.host(), address.port());
-        Self { address, origin, authorization, manner: RwLock::new(manner) }
+        Self {
+            address,
+            origin,
+            authorization,
+            manner: RwLock::new(manner),
+            silent_probes: 0.into(),
+        }
     }
 
     /// Asks whether the worker is alive, and closes connections that have been idle too long.
+    ///
+    /// A worker that has hung, or whose machine has vanished, never closes its connections. After
+    /// several probes in a row have met silence, all of its requests are failed here.
     pub async fn probe(&self) -> Signal {
         self.origin.sweep();
-        match self.ask("/health", None).await {
+        let answer = self.ask("/health", None).await;
+        if !answer.as_ref().is_err_and(TransportError::is_silence) {
+            self.silent_probes.store(0, Ordering::Relaxed);
+        } else if self.silent_probes.fetch_add(1, Ordering::Relaxed) + 1 >= SILENCES_TO_SEVER {
+            self.origin.sever();
+        }
+        match answer {
             // A server without this route has still shown that it is there.
             Ok((status, _)) if !status.is_server_error() => Signal::ProbePassed,
             Ok((status, _)) => Signal::ProbeFailed(format!("/health answered {status}")),
             Err(error @ TransportError::Connect(_)) => Signal::Unreachable(error.to_string()),
             Err(error) => Signal::ProbeFailed(format!("/health failed: {error}")),
         }
-    }
-
-    /// Fails all of its requests at once, for a worker that has hung without closing them.
-    pub fn sever(&self) {
-        self.origin.sever();
     }
 
     /// The token ids that the engine makes of a chat, where it has a route that tells.

@@ -15,19 +15,19 @@ use warmlane_scheduler::{Ask, Booking};
 /// cannot depend on how the engine cut its stream.
 pub trait Progress {
     /// An event of a stream carried output. A role-only chunk does not.
-    fn tokens_arrived(&mut self);
+    fn tokens_arrived(&mut self) {}
 
     /// By the engine's count, `choice` has `total` tokens so far.
-    fn output(&mut self, choice: u32, total: u32);
+    fn output(&mut self, _choice: u32, _total: u32) {}
 
     /// The engine reported these counts for the request.
-    fn usage(&mut self, usage: Usage);
+    fn usage(&mut self, _usage: Usage) {}
 
     /// The reply is whole.
-    fn complete(&mut self);
+    fn complete(&mut self) {}
 
     /// The reply ended early, through the worker's fault. `why` holds nothing of the prompt.
-    fn fail(&mut self, why: &str);
+    fn fail(&mut self, _why: &str) {}
 }
 
 /// Who hears of a request.

@@ -45,9 +45,7 @@ pub(super) fn page(study: &Study) -> String {
             "Highest rate within the SLO",
             "Requests a second.",
             &bars(study, "Highest rate", |finding| {
-                study
-                    .highest_rate(finding)
-                    .map_or((0.0, "-".to_owned()), |rate| (rate, table::figure(rate)))
+                (study.highest_rate(finding).unwrap_or(0.0), table::highest_rate(study, finding))
             }),
         ),
     ];
@@ -64,8 +62,9 @@ pub(super) fn page(study: &Study) -> String {
 <header><h1>Routing policies compared</h1><p>{setting}</p></header>
 <section class="wide">{table}<p>{slo} {notes}</p></section>
 {cards}
-<footer>Warmlane {version}, with speed-up {speedup}, blocks of {block_size} tokens, events {delay} late and seed {seed}.
-The engines are a model: compare the policies with each other, not with your own hardware's figures.</footer>
+<footer>Warmlane {version}, with speed-up {speedup}, blocks of {block_size} tokens,
+events {delay} late and seed {seed}. The engines are a model: compare the policies with each other,
+not with your own hardware's figures.</footer>
 </main>
 </html>
 "#,
@@ -142,4 +141,52 @@ fn bars(study: &Study, label: &str, value: impl Fn(&Finding) -> (f64, String)) -
         (finding.policy.as_str(), value, shown)
     });
     chart::bars(label, &rows.collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+    use warmlane_sim::{Replay, Trace};
+
+    use super::*;
+    use crate::replay::study::Depth;
+
+    /// Forty cold prompts, `gap_ms` apart.
+    fn study(gap_ms: u32, kv_tokens: u64) -> Study {
+        let line = |id| {
+            let lengths = r#""input_length": 4096, "output_length": 2"#;
+            format!("{{\"timestamp\": {}, {lengths}, \"hash_ids\": [{id}]}}\n", id * gap_ms)
+        };
+        let text: String = (0..40).map(line).collect();
+        let mut replay = Replay::new(2, kv_tokens);
+        replay.block_size = warmlane_core::BlockSize::new(4096).unwrap();
+        let trace = Trace::read(text.as_bytes(), replay.block_size).unwrap();
+        let name = "<script>&\".jsonl".to_owned();
+        Study::run(name, &trace, replay, &["linear", "round-robin"], Depth::Curves)
+    }
+
+    #[test]
+    fn the_page_keeps_names_as_text_and_draws_what_there_is() {
+        for (study, lines, rate) in [
+            (study(100, 100_000), 4, "/s</td>"),
+            (study(100, 100), 4, "<td>none</td>"),
+            (study(0, 100_000), 2, "come at once"),
+        ] {
+            let page = page(&study);
+            assert!(page.contains("&lt;script&gt;&amp;&quot;.jsonl") && !page.contains("<script"));
+            assert_eq!(page.matches("<polyline").count(), lines);
+            assert!(page.contains(rate) && !page.contains("NaN") && !page.contains("inf,"));
+        }
+    }
+
+    #[test]
+    fn json_has_each_policys_figures_and_highest_rate() {
+        let json: Value =
+            serde_json::from_str(&table::json(&study(100, 100_000)).unwrap()).unwrap();
+        let result = &json["results"][1];
+        assert_eq!((&result["policy"], &result["requests"]), (&"round-robin".into(), &40.into()));
+        // A cold prefill takes 129 ms. Past 2 / 0.129 a second, one always holds up a second token.
+        assert_eq!(result["ttft_ms"]["p50"].as_f64().map(f64::round), Some(129.0));
+        assert!((14.5..15.5).contains(&result["highest_rate"].as_f64().unwrap()), "{result}");
+    }
 }

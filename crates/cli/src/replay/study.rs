@@ -63,8 +63,8 @@ impl Study {
         let mut findings = in_parallel(policies, |policy| runner.examine(policy, depth));
 
         let limits = || findings.iter().filter_map(|finding| finding.limit);
-        let lowest = limits().reduce(f64::min).unwrap_or(replay.speedup);
-        let highest = limits().reduce(f64::max).unwrap_or(replay.speedup);
+        let lowest = limits().fold(replay.speedup, f64::min);
+        let highest = limits().fold(replay.speedup, f64::max);
         let span = (lowest * 0.5, highest * 1.3);
         if depth == Depth::Curves {
             let step = (span.1 - span.0) / (GRID_POINTS - 1) as f64;

@@ -5,8 +5,8 @@ use warmlane_sim::{SLO_TARGET, Summary};
 
 use super::study::{Finding, Study};
 
-pub(super) const SLO: &str = "The SLO is a first token within 1 s plus three times the prompt's cold \
-                              prefill, and a mean gap between tokens within 100 ms.";
+pub(super) const SLO: &str = "The SLO is a first token within 1 s plus three times the prompt's \
+                              cold prefill, and a mean gap between tokens within 100 ms.";
 
 pub(super) fn json(study: &Study) -> serde_json::Result<String> {
     #[derive(Serialize)]
@@ -60,8 +60,7 @@ pub(super) fn rows(study: &Study) -> Vec<Vec<String>> {
             ("rejected", count(summary.rejected as u64)),
         ];
         if study.searched {
-            let rate = study.highest_rate(finding).map(|rate| format!("{}/s", figure(rate)));
-            cells.push(("highest rate", rate.unwrap_or("-".to_owned())));
+            cells.push(("highest rate", highest_rate(study, finding)));
         }
         cells
     };
@@ -69,6 +68,15 @@ pub(super) fn rows(study: &Study) -> Vec<Vec<String>> {
     let heading = all.iter().take(1).flatten().map(|(name, _)| (*name).to_owned()).collect();
     let values = all.into_iter().map(|row| row.into_iter().map(|(_, value)| value).collect());
     std::iter::once(heading).chain(values).collect()
+}
+
+pub(super) fn highest_rate(study: &Study, finding: &Finding) -> String {
+    match study.highest_rate(finding) {
+        Some(rate) => format!("{}/s", figure(rate)),
+        None if !study.searched => "-".to_owned(),
+        None if finding.outcome.summary().slo_attainment >= SLO_TARGET => "any".to_owned(),
+        None => "none".to_owned(),
+    }
 }
 
 /// What was replayed on what.
@@ -101,12 +109,16 @@ pub(super) fn notes(study: &Study) -> Vec<String> {
         notes.push(format!("The highest rate is the one at which {target}% of requests meet it."));
     }
     if study.searched && any(|finding| finding.limit.is_none()) {
-        notes.push("A dash: the load never decides that, so the trace is too short or the fleet too small.".to_owned());
+        notes.push(
+            "It is \"any\" if the trace is too short to overload the fleet, and \"none\" if the \
+             SLO is missed however slowly the trace is played."
+                .to_owned(),
+        );
     }
     if any(|finding| finding.outcome.summary().rejected > 0) {
         notes.push(
-            "Rejected requests were larger than a worker's KV, or passed a bound of the queue. They \
-             miss the SLO and are left out of the times."
+            "Rejected requests were larger than a worker's KV, or passed a bound of the queue. \
+             They miss the SLO and are left out of the times."
                 .to_owned(),
         );
     }
@@ -117,12 +129,12 @@ pub(super) fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
 }
 
-pub(super) fn duration(ms: f64) -> String {
+fn duration(ms: f64) -> String {
     if ms < 999.5 { format!("{} ms", figure(ms)) } else { format!("{} s", figure(ms / 1e3)) }
 }
 
 /// With three significant digits, or as a whole number.
-pub(super) fn figure(value: f64) -> String {
+fn figure(value: f64) -> String {
     let decimals = if value > 0.0 { 2.0 - value.log10().floor() } else { 0.0 };
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
 }

@@ -56,6 +56,16 @@ pub enum TransportError {
     TooLarge(usize),
 }
 
+impl TransportError {
+    /// Whether the server gave no sign at all, not even a refusal.
+    pub(crate) fn is_silence(&self) -> bool {
+        match self {
+            Self::Connect(error) => error.kind() != io::ErrorKind::ConnectionRefused,
+            other => matches!(other, Self::TimedOut(_)),
+        }
+    }
+}
+
 /// One host and port, with its idle connections.
 pub(crate) struct Origin {
     tls: bool,

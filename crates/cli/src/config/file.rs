@@ -1,0 +1,124 @@
+//! The TOML file. Every complaint names its line, and none quotes the line, which may hold a key.
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+use warmlane_fleet::WorkerSpec;
+
+use super::{Layer, check, flag_name, flag_names, is_repeatable, nearest};
+
+const MAX_FILE_BYTES: u64 = 8 << 20;
+
+/// A complaint, and the part of the file that it is about.
+struct Placed(Range<usize>, anyhow::Error);
+
+pub(super) fn read(path: &Path) -> anyhow::Result<Layer> {
+    let text = read_text(path)?;
+    parse(&text).map_err(|Placed(span, error)| {
+        let line = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1;
+        error.context(format!("{}, line {line}", path.display()))
+    })
+}
+
+/// A small text file as editors save it: UTF-8 or UTF-16, with any line ends.
+pub(super) fn read_text(path: &Path) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is larger than 8 MiB", path.display());
+    let wide = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit))).ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.with_context(|| format!("{} is not text; save it as UTF-8", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn parse(text: &str) -> Result<Layer, Placed> {
+    let table = DeTable::parse(text)
+        .map_err(|error| Placed(error.span().unwrap_or(0..0), anyhow!("{}", error.message())))?;
+    let mut layer = Layer::new();
+    for (key, value) in table.get_ref() {
+        let name = flag_name(key.get_ref());
+        let at_key = |error| Placed(key.span(), error);
+        let repeatable = is_repeatable(&name).filter(|_| name != "config");
+        let repeatable = repeatable.ok_or_else(|| at_key(unknown_key(key.get_ref(), &name)))?;
+        let items = match value.get_ref() {
+            DeValue::Array(items) if repeatable => &items[..],
+            _ => std::slice::from_ref(value),
+        };
+        let values = items.iter().map(|item| value_of(&name, item)).collect::<Result<_, _>>()?;
+        if layer.insert(name.clone(), values).is_some() {
+            return Err(at_key(anyhow!("{name} is given twice")));
+        }
+    }
+    Ok(layer)
+}
+
+fn unknown_key(key: &str, name: &str) -> anyhow::Error {
+    let others = flag_names().into_iter().filter(|known| known != "config").collect();
+    match nearest(name, others) {
+        Some(known) => anyhow!("unknown key {key:?}; did you mean {known:?}?"),
+        None => anyhow!("unknown key {key:?}; the keys are the flags of `warmlane serve --help`"),
+    }
+}
+
+fn value_of(name: &str, item: &Spanned<DeValue<'_>>) -> Result<String, Placed> {
+    let text = match item.get_ref() {
+        DeValue::Table(keys) if name == "worker" => Ok(worker_line(keys, item.span())?),
+        value => scalar(value),
+    };
+    let checked = text.and_then(|text| check(name, &text).map(|()| text));
+    checked.map_err(|error| Placed(item.span(), error.context(name.to_owned())))
+}
+
+/// A `[[worker]]` table as the value of a `--worker` flag.
+fn worker_line(keys: &DeTable<'_>, span: Range<usize>) -> Result<String, Placed> {
+    let plain = |value: &Spanned<DeValue<'_>>| {
+        let text = scalar(value.get_ref()).map_err(|error| Placed(value.span(), error))?;
+        match text.contains(',') {
+            true => Err(Placed(value.span(), anyhow!("a worker's values may not hold a comma"))),
+            false => Ok(text),
+        }
+    };
+    let url = keys.get("url").ok_or_else(|| Placed(span, anyhow!("this worker has no url")))?;
+    let mut line = plain(url)?;
+    let mut spec = WorkerSpec::new(&line).map_err(|error| Placed(url.span(), error.into()))?;
+    for (key, value) in keys.iter().filter(|(key, _)| key.get_ref() != "url") {
+        let (name, text) = (key.get_ref(), plain(value)?);
+        spec.set(name, &text).map_err(|error| {
+            let strayed = is_repeatable(&flag_name(name)).is_some();
+            let error = match strayed {
+                true => anyhow!("{name} is not a worker's key; move it above the first [[worker]]"),
+                false => error.into(),
+            };
+            Placed(key.span(), error)
+        })?;
+        line.extend([",", name, "=", &text]);
+    }
+    Ok(line)
+}
+
+fn scalar(value: &DeValue<'_>) -> anyhow::Result<String> {
+    Ok(match value {
+        DeValue::String(text) => text.trim().to_owned(),
+        DeValue::Integer(number) => {
+            i128::from_str_radix(number.as_str(), number.radix())?.to_string()
+        }
+        DeValue::Float(number) => number.as_str().to_owned(),
+        DeValue::Boolean(on) => on.to_string(),
+        other => {
+            bail!("expected one string, number or boolean, but found this {}", other.type_str())
+        }
+    })
+}

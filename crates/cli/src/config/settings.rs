@@ -1,0 +1,306 @@
+//! Every setting of `serve` and `doctor`.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use clap::builder::PossibleValuesParser;
+use clap::{Arg, ArgAction, Args, Parser, ValueEnum};
+use http::HeaderValue;
+use warmlane_core::PoolRole;
+use warmlane_engines::EnginesConfig;
+use warmlane_fleet::WorkerSpec;
+use warmlane_frontend::{Access, Limits};
+use warmlane_scheduler::{DEFAULT_POLICY, POLICY_NAMES, PoolConfig, QueueOrder};
+
+use super::values::{self, ForModel};
+
+/// There is no `Debug`, so that the keys cannot reach a log by accident.
+#[derive(Clone, Parser)]
+#[command(mut_args = switches_take_a_value)]
+pub(crate) struct Settings {
+    /// A worker: URL[,name=N][,role=prefill|decode][,engine=vllm|sglang|llamacpp|generic]
+    /// [,events=tcp://…][,replay=tcp://…]. Repeat it for each
+    ///
+    /// Whatever is left out is asked of the engine. Further keys: topic, block-size, kv-tokens,
+    /// ranks, bootstrap-port. With dns+http://NAME:PORT, each address of NAME is a worker.
+    #[arg(long, value_name = "URL", value_parser = values::workers)]
+    worker: Vec<std::vec::Vec<WorkerSpec>>,
+    /// The address of the OpenAI API
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
+    #[arg(value_parser = values::listen_address)]
+    pub(crate) listen: SocketAddr,
+    /// The address of the admin API, the metrics and the page
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8081")]
+    #[arg(value_parser = values::listen_address)]
+    pub(crate) admin_listen: SocketAddr,
+    /// A TOML file of these settings, read again on SIGHUP
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The form of the log on standard error; RUST_LOG sets its level
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub(crate) log_format: LogFormat,
+    /// Threads that serve requests [default: one for each core]
+    #[arg(long, value_name = "N")]
+    pub(crate) threads: Option<NonZeroUsize>,
+
+    #[command(flatten)]
+    pub(crate) prompts: Prompts,
+    #[command(flatten)]
+    pub(crate) routing: Routing,
+    #[command(flatten)]
+    queue: Queue,
+    #[command(flatten)]
+    pub(crate) bounds: Bounds,
+    #[command(flatten)]
+    keys: Keys,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Args)]
+#[command(next_help_heading = "Prompts")]
+pub(crate) struct Prompts {
+    /// The tokenizer's folder or hub id [default: the model that the workers name]
+    #[arg(long, value_name = "[MODEL=]DIR|HUB-ID", value_parser = values::for_model)]
+    pub(crate) tokenizer: Vec<ForModel>,
+    /// The chat template that the engines were started with [default: the tokenizer's]
+    #[arg(long, value_name = "[MODEL=]FILE", value_parser = values::template)]
+    pub(crate) chat_template: Vec<ForModel>,
+    /// Each tokenizer's cache of the conversations that it has seen [default: 32MiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub(crate) tokenizer_cache: Option<usize>,
+}
+
+#[derive(Clone, Args)]
+#[command(next_help_heading = "Routing")]
+pub(crate) struct Routing {
+    /// How to choose a worker
+    #[arg(long, default_value = DEFAULT_POLICY, value_parser = PossibleValuesParser::new(POLICY_NAMES))]
+    pub(crate) policy: String,
+    /// Count generated tokens as load; asks every stream for running usage
+    #[arg(long)]
+    router_track_output_blocks: bool,
+    /// Ask every stream for its final usage, so that the engines' cache hits are always measured
+    #[arg(long)]
+    stream_usage: bool,
+    /// Count a routed prefix as cached before events confirm it [default: the policy's own]
+    #[arg(long, value_name = "BOOL", value_parser = values::switch)]
+    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    predict: Option<bool>,
+    /// Let a decode worker compute a prompt that it mostly has cached
+    #[arg(long)]
+    pub(crate) skip_remote_prefill: bool,
+    /// Further attempts at a request that fails before its first event
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    pub(crate) retries: u32,
+    /// Linear policies: the credit for a block in the GPU cache
+    #[arg(long, value_name = "X", value_parser = values::weight)]
+    overlap_score_credit: Option<f64>,
+    /// Linear policies: how fast that credit fades on a worker with more prefill booked
+    #[arg(long, value_name = "X", value_parser = values::weight)]
+    overlap_credit_decay: Option<f64>,
+    /// Linear policies: the cost of a block of prefill, against 1 for an active block
+    #[arg(long, value_name = "X", value_parser = values::weight)]
+    prefill_load_scale: Option<f64>,
+    /// Linear policies: the cost of a running request, in blocks
+    #[arg(long, value_name = "X", value_parser = values::weight)]
+    request_weight: Option<f64>,
+    /// The credit for a block in host memory [default: 0.75]
+    #[arg(long, value_name = "X", value_parser = values::weight)]
+    host_credit: Option<f64>,
+    /// The credit for a block on disk [default: 0.25]
+    #[arg(long, value_name = "X", value_parser = values::weight)]
+    disk_credit: Option<f64>,
+    /// Linear policies: above 0, draw the winner, with cheaper candidates likelier
+    #[arg(long, value_name = "X", value_parser = values::weight)]
+    temperature: Option<f64>,
+}
+
+#[derive(Clone, Args)]
+#[command(next_help_heading = "Queue")]
+struct Queue {
+    /// A rank that runs this many requests is busy
+    #[arg(long, value_name = "N")]
+    max_concurrency: Option<NonZeroU32>,
+    /// A rank with this many prompt tokens still to compute is busy
+    #[arg(long, value_name = "TOKENS")]
+    busy_prefill_tokens: Option<NonZeroU64>,
+    /// A rank whose running requests fill this part of its cache is busy
+    #[arg(long, value_name = "X", value_parser = values::fraction)]
+    busy_kv_fraction: Option<f64>,
+    /// Who leaves the queue first: fcfs or shortest-first [default: the policy's own]
+    #[arg(long, value_name = "ORDER")]
+    queue_order: Option<QueueOrder>,
+    /// A class and its share of the queue's tokens. Repeat it for each
+    #[arg(long, value_name = "NAME=WEIGHT", value_parser = values::class)]
+    queue_class: Vec<(String, u32)>,
+    /// The most requests that may wait in a pool
+    #[arg(long, value_name = "N", default_value_t = 4096)]
+    queue_depth: usize,
+    /// The most prompt tokens that may wait in a pool
+    #[arg(long, value_name = "TOKENS", default_value_t = 64 << 20)]
+    queue_tokens: u64,
+    /// The longest that a request may wait
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = values::time)]
+    queue_wait: Duration,
+}
+
+#[derive(Clone, Args)]
+#[command(next_help_heading = "Limits")]
+pub(crate) struct Bounds {
+    /// The largest request body
+    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = values::size)]
+    max_body_size: usize,
+    /// The most request bytes held at once
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = values::size)]
+    max_bytes_in_flight: usize,
+    /// The most client connections
+    #[arg(long, value_name = "N", default_value = "16384")]
+    max_connections: NonZeroUsize,
+    /// How long a connection may take to bring a request's head, or sit idle
+    #[arg(long, value_name = "TIME", default_value = "65s", value_parser = values::positive_time)]
+    header_timeout: Duration,
+    /// How long a client may take to send a body, or leave a reply unread
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = values::positive_time)]
+    client_timeout: Duration,
+    /// How long a worker that passes its probes may stay silent on a request
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = values::positive_time)]
+    worker_timeout: Duration,
+    /// After SIGTERM, how long to go on taking requests while /ready fails
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = values::time)]
+    pub(crate) shutdown_delay: Duration,
+    /// After that, how long to wait for the requests in progress
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = values::time)]
+    pub(crate) shutdown_timeout: Duration,
+}
+
+#[derive(Clone, Args)]
+#[command(next_help_heading = "Access")]
+struct Keys {
+    /// A key that clients must send. Repeat it for each
+    #[arg(long, value_name = "KEY")]
+    api_key: Vec<String>,
+    /// The key to send to the workers
+    #[arg(long, value_name = "KEY")]
+    worker_api_key: Option<String>,
+    /// The token that the admin API needs; required beyond loopback
+    #[arg(long, value_name = "TOKEN")]
+    admin_token: Option<String>,
+    /// Disregard the pins, priorities, classes and expected lengths in requests
+    #[arg(long)]
+    ignore_hints: bool,
+}
+
+/// `--switch` turns it on, and `--switch=false` overrides a file that does.
+fn switches_take_a_value(flag: Arg) -> Arg {
+    if !matches!(flag.get_action(), ArgAction::SetTrue) {
+        return flag;
+    }
+    flag.action(ArgAction::Set)
+        .num_args(0..=1)
+        .require_equals(true)
+        .value_name("BOOL")
+        .default_missing_value("true")
+        .default_value("false")
+        .hide_default_value(true)
+        .value_parser(values::switch)
+}
+
+impl Settings {
+    /// Refuses settings that are each well formed, but cannot work or are not safe together.
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        let mut names = HashSet::new();
+        for name in self.workers().map(WorkerSpec::name) {
+            ensure!(names.insert(name.clone()), "two workers are both named {name:?}");
+        }
+        let Keys { api_key, worker_api_key, admin_token, .. } = &self.keys;
+        let usable = |key: &String| !key.is_empty() && key.bytes().all(|b| b.is_ascii_graphic());
+        ensure!(
+            api_key.iter().chain(worker_api_key).chain(admin_token).all(usable),
+            "a key or token must be visible ASCII, without spaces, and not empty"
+        );
+        ensure!(
+            self.bounds.max_body_size <= self.bounds.max_bytes_in_flight,
+            "max-body-size is larger than max-bytes-in-flight; raise that too"
+        );
+        self.check_admin_port(self.admin_listen)
+    }
+
+    pub(crate) fn check_admin_port(&self, address: SocketAddr) -> anyhow::Result<()> {
+        ensure!(
+            address.ip().is_loopback() || self.keys.admin_token.is_some(),
+            "the admin API on {address} could be reached from other machines, so it needs \
+             --admin-token"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn workers(&self) -> impl Iterator<Item = &WorkerSpec> {
+        self.worker.iter().flatten()
+    }
+
+    pub(crate) fn policy_settings(&self) -> warmlane_scheduler::Settings {
+        let mut settings = warmlane_scheduler::Settings::default();
+        settings.overlap_score_credit = self.routing.overlap_score_credit;
+        settings.overlap_credit_decay = self.routing.overlap_credit_decay;
+        settings.prefill_load_scale = self.routing.prefill_load_scale;
+        settings.request_weight = self.routing.request_weight;
+        settings.host_credit = self.routing.host_credit;
+        settings.disk_credit = self.routing.disk_credit;
+        settings.temperature = self.routing.temperature;
+        settings
+    }
+
+    pub(crate) fn pool(&self, role: PoolRole) -> PoolConfig {
+        let mut pool = PoolConfig::new(role);
+        pool.track_output_blocks = self.routing.router_track_output_blocks;
+        pool.predict = self.routing.predict;
+        pool.queue.order = self.queue.queue_order;
+        pool.queue.max_concurrency = self.queue.max_concurrency.map(NonZeroU32::get);
+        pool.queue.busy_prefill_tokens = self.queue.busy_prefill_tokens.map(NonZeroU64::get);
+        pool.queue.busy_kv_fraction = self.queue.busy_kv_fraction;
+        pool.queue.max_depth = self.queue.queue_depth;
+        pool.queue.max_tokens = self.queue.queue_tokens;
+        pool.queue.max_wait = self.queue.queue_wait;
+        pool.queue.classes.clone_from(&self.queue.queue_class);
+        pool
+    }
+
+    pub(crate) fn engines(&self) -> anyhow::Result<EnginesConfig> {
+        let mut engines = EnginesConfig::default();
+        if let Some(key) = &self.keys.worker_api_key {
+            let value = HeaderValue::try_from(format!("Bearer {key}"));
+            engines.authorization.insert(value.context("worker-api-key")?).set_sensitive(true);
+        }
+        engines.running_usage = self.routing.router_track_output_blocks;
+        engines.final_usage = self.routing.stream_usage;
+        engines.patience = self.bounds.worker_timeout;
+        Ok(engines)
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        let mut limits = Limits::default();
+        limits.max_body_bytes = self.bounds.max_body_size;
+        limits.max_bytes_in_flight = self.bounds.max_bytes_in_flight;
+        limits.max_connections = self.bounds.max_connections.get();
+        limits.header_timeout = self.bounds.header_timeout;
+        limits.client_timeout = self.bounds.client_timeout;
+        limits
+    }
+
+    pub(crate) fn access(&self) -> Access {
+        let mut access = Access::default();
+        access.api_keys.clone_from(&self.keys.api_key);
+        access.admin_token.clone_from(&self.keys.admin_token);
+        access.ignore_hints = self.keys.ignore_hints;
+        access
+    }
+}

@@ -1,0 +1,121 @@
+//! How each kind of setting is written.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::Path;
+use std::time::Duration;
+
+use warmlane_fleet::{SpecError, WorkerSpec};
+
+/// Far beyond any use, and far below where adding it to a clock could overflow.
+const MAX_TIME: Duration = Duration::from_secs(366 * 24 * 3600);
+
+pub(super) fn time(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text).ok().filter(|time| *time <= MAX_TIME);
+    time.ok_or_else(|| format!("{text:?} is not a time of up to a year, such as 500ms, 30s or 5m"))
+}
+
+pub(super) fn positive_time(text: &str) -> Result<Duration, String> {
+    Some(time(text)?).filter(|time| !time.is_zero()).ok_or("the time must be above 0".to_owned())
+}
+
+pub(super) fn size(text: &str) -> Result<usize, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit: Option<u32> = match unit.to_ascii_lowercase().as_str() {
+        "" | "b" => Some(1),
+        "kb" => Some(1_000),
+        "mb" => Some(1_000_000),
+        "gb" => Some(1_000_000_000),
+        "k" | "ki" | "kib" => Some(1 << 10),
+        "m" | "mi" | "mib" => Some(1 << 20),
+        "g" | "gi" | "gib" => Some(1 << 30),
+        _ => None,
+    };
+    let bytes =
+        number.trim().parse().ok().zip(unit).map(|(n, unit): (f64, u32)| n * f64::from(unit));
+    let bytes = bytes.filter(|bytes| (0.0..1e15).contains(bytes));
+    bytes
+        .map(|bytes| bytes as usize)
+        .ok_or_else(|| format!("{text:?} is not a size, such as 32MiB"))
+}
+
+pub(super) fn weight(text: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|number: &f64| (0.0..=1e9).contains(number));
+    number.ok_or_else(|| format!("{text:?} is not a number from 0 to 1e9"))
+}
+
+pub(super) fn fraction(text: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|number: &f64| *number > 0.0 && *number <= 1.0);
+    number.ok_or_else(|| format!("{text:?} is not a fraction above 0 and at most 1"))
+}
+
+pub(super) fn switch(text: &str) -> Result<bool, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(format!("{text:?} is neither true nor false")),
+    }
+}
+
+/// `HOST:PORT`, or a port on loopback.
+pub(crate) fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    if let Ok(port) = text.parse::<u16>() {
+        return Ok(([127, 0, 0, 1], port).into());
+    }
+    let bare = text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/');
+    let found = bare.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| {
+        format!("{text:?} is not an address, such as 127.0.0.1:8080 or 0.0.0.0:8080")
+    })
+}
+
+/// One worker, or several full URLs with commas or spaces between them.
+pub(super) fn workers(text: &str) -> Result<Vec<WorkerSpec>, SpecError> {
+    let begins_url =
+        |rest: &str| ["http://", "https://", "dns+"].iter().any(|s| rest.starts_with(s));
+    let breaks = text.match_indices([',', ' ']).map(|(at, _)| at + 1);
+    let mut ends: Vec<usize> = breaks.filter(|&at| begins_url(&text[at..])).collect();
+    ends.retain(|&at| !text[..at].trim().is_empty());
+    ends.push(text.len());
+    let mut start = 0;
+    ends.into_iter().map(|end| text[std::mem::replace(&mut start, end)..end].parse()).collect()
+}
+
+pub(super) fn class(text: &str) -> Result<(String, u32), String> {
+    let parts = text.split_once('=').map(|(name, weight)| (name.trim(), weight.trim().parse()));
+    match parts {
+        Some((name, Ok(weight @ 1..))) if !name.is_empty() => Ok((name.to_owned(), weight)),
+        _ => Err(format!("{text:?} is not NAME=WEIGHT with a whole weight of at least 1")),
+    }
+}
+
+/// A setting for one model (`MODEL=VALUE`), or for all that have none of their own.
+#[derive(Clone, Debug)]
+pub(crate) struct ForModel {
+    model: Option<String>,
+    value: String,
+}
+
+impl ForModel {
+    pub(crate) fn pick<'a>(all: &'a [Self], model: &str) -> Option<&'a str> {
+        let given_for = |wanted| all.iter().rfind(|one| one.model.as_deref() == wanted);
+        given_for(Some(model)).or_else(|| given_for(None)).map(|one| one.value.as_str())
+    }
+}
+
+pub(super) fn for_model(text: &str) -> Result<ForModel, String> {
+    let (model, value) = match text.split_once('=').filter(|_| !Path::new(text).exists()) {
+        Some((model, value)) => (Some(model.trim().to_owned()), value.trim()),
+        None => (None, text.trim()),
+    };
+    match value {
+        "" => Err("the value is empty".to_owned()),
+        _ => Ok(ForModel { model, value: value.to_owned() }),
+    }
+}
+
+/// Like [`for_model`], with the text of the file that the value names.
+pub(super) fn template(text: &str) -> Result<ForModel, String> {
+    let ForModel { model, value: path } = for_model(text)?;
+    let value = super::file::read_text(Path::new(&path)).map_err(|error| format!("{error:#}"))?;
+    Ok(ForModel { model, value })
+}

@@ -1,0 +1,95 @@
+//! `warmlane serve`: the router, from its start through reloads to a gentle end.
+
+use std::pin::pin;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+use tracing::level_filters::LevelFilter;
+
+use crate::config::{Loaded, Sources};
+use crate::logging;
+use crate::router::{Ports, Router};
+
+pub(crate) fn run(sources: &Sources) -> anyhow::Result<()> {
+    let loaded = sources.load()?;
+    logging::to_stderr(loaded.settings.log_format, LevelFilter::INFO)?;
+    loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    crate::block_on(loaded.settings.threads, serve(sources, &loaded))
+}
+
+async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
+    let settings = &loaded.settings;
+    let (mut stop_signals, mut hangup) = (StopSignals::new()?, signal(SignalKind::hangup())?);
+    let ports = Ports::bind(settings.listen, settings.admin_listen)?;
+    let (public, admin) = ports.addresses()?;
+    let router = Router::start(settings)?;
+    tracing::info!(%public, %admin, policy = settings.routing.policy, "listening");
+    if settings.workers().next().is_none() {
+        tracing::warn!("there are no workers yet; give --worker URL, or POST to /admin/workers");
+    }
+
+    let (close_port, port_closing) = oneshot::channel::<()>();
+    let stop = async { port_closing.await.unwrap_or(()) };
+    // On a worker thread, an accepted connection starts without crossing to another.
+    let mut serving = pin!(tokio::spawn(ports.serve(&router, settings.limits(), stop)));
+    loop {
+        tokio::select! {
+            ended = &mut serving => return Ok(ended?),
+            _ = hangup.recv() => reload(sources, loaded, &router),
+            () = stop_signals.next() => break,
+        }
+    }
+
+    tracing::info!("shutting down once the requests in progress have ended");
+    router.frontend.begin_closing();
+    let wind_down = async {
+        sleep(settings.bounds.shutdown_delay).await;
+        drop(close_port);
+        tokio::time::timeout(settings.bounds.shutdown_timeout, serving).await
+    };
+    tokio::select! {
+        ended = wind_down => match ended {
+            Ok(ended) => ended?,
+            Err(_) => tracing::warn!("shutdown-timeout has passed; the last requests are cut off"),
+        },
+        () = stop_signals.next() => tracing::warn!("asked again; the last requests are cut off"),
+    }
+    Ok(())
+}
+
+fn reload(sources: &Sources, at_start: &Loaded, router: &Router) {
+    let reloaded = sources.load().and_then(|fresh| {
+        // The admin port stays where it was bound, whatever the file now says of its address.
+        fresh.settings.check_admin_port(at_start.settings.admin_listen)?;
+        router.reconfigure(&fresh.settings).map(|()| fresh)
+    });
+    match reloaded {
+        Err(error) => tracing::error!("the old settings stay in force: {error:#}"),
+        Ok(fresh) => {
+            let mut unapplied = at_start.differences(&fresh);
+            unapplied.retain(|name| !Router::RELOADABLE.contains(name));
+            if !unapplied.is_empty() {
+                tracing::warn!("a change to {} takes a restart", unapplied.join(", "));
+            }
+            tracing::info!("settings reloaded");
+        }
+    }
+}
+
+/// SIGTERM and Ctrl-C.
+pub(crate) struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    pub(crate) fn new() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    pub(crate) async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

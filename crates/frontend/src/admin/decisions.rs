@@ -1,0 +1,67 @@
+//! Where a request would go, and why recent ones went where they did.
+
+use axum::extract::{RawQuery, Request, State};
+use axum::response::Response;
+use http::StatusCode;
+use percent_encoding::percent_decode_str;
+use serde::Serialize;
+use tracing::Instrument;
+use warmlane_core::RequestId;
+use warmlane_observe::{Decided, DecisionJson, Ended, Story};
+
+use super::{Name, Shared, name_of};
+use crate::error::{ApiError, json_response, quoted};
+use crate::identity::{offered_id, span_for};
+
+const DEFAULT_LIMIT: usize = 100;
+
+pub(super) async fn query(State(frontend): Shared, request: Request) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let id = offered_id(&head.headers).unwrap_or_else(RequestId::anonymous);
+    let span = span_for(&id, &head.headers);
+    let with_hints = !frontend.access().ignore_hints;
+    let decide = async {
+        let (route, job) = frontend.take_in(id, None, head, body, with_hints).await?;
+        let decided = frontend.host.query(route.pools(), &job)?;
+        Ok(json_response(StatusCode::OK, &DecisionJson::whole(&decided)))
+    };
+    decide.instrument(span).await
+}
+
+pub(super) async fn of_request(State(frontend): Shared, id: Name) -> Result<Response, ApiError> {
+    let id = name_of(id)?;
+    let story = frontend.recorder.store().find(&id);
+    if story.decisions.is_empty() {
+        let message = format!("no recent decision has the request id {}", quoted(&id));
+        return Err(ApiError::new(StatusCode::NOT_FOUND, "unknown_request", message));
+    }
+    Ok(tell(&story, |decided| DecisionJson::whole(decided)))
+}
+
+/// The latest decisions without their candidates: `?limit=N&search=PART-OF-AN-ID`.
+pub(super) async fn latest(
+    State(frontend): Shared,
+    RawQuery(query): RawQuery,
+) -> Result<Response, ApiError> {
+    let parameter = |name: &str| {
+        let mut pairs = query.as_deref()?.split('&').filter_map(|pair| pair.split_once('='));
+        let (_, value) = pairs.find(|(key, _)| *key == name)?;
+        Some(percent_decode_str(&value.replace('+', " ")).decode_utf8_lossy().into_owned())
+    };
+    let limit = parameter("limit").map_or(Ok(DEFAULT_LIMIT), |limit| limit.parse());
+    let limit = limit
+        .map_err(|_| ApiError::bad_request("invalid_query", "limit must be a whole number"))?;
+    let search = parameter("search").unwrap_or_default();
+    let story = frontend.recorder.store().latest(limit, |id| id.contains(&search));
+    Ok(tell(&story, |decided| DecisionJson::brief(decided)))
+}
+
+fn tell(story: &Story, show: impl Fn(&Decided) -> DecisionJson<'_>) -> Response {
+    #[derive(Serialize)]
+    struct Told<'a> {
+        decisions: Vec<DecisionJson<'a>>,
+        endings: &'a [Ended],
+    }
+    let decisions = story.decisions.iter().map(show).collect();
+    json_response(StatusCode::OK, &Told { decisions, endings: &story.endings })
+}

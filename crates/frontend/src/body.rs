@@ -1,0 +1,126 @@
+//! Reads request bodies within their own bound and a shared one.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use axum::body::Body;
+use bytes::Bytes;
+use http::StatusCode;
+use http::header::{EXPECT, HeaderMap};
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use tokio::time::timeout;
+
+use crate::Limits;
+use crate::error::ApiError;
+
+/// Bodies up to this size may use the last quarter of the budget, so that a few uploads cannot shut
+/// out ordinary requests.
+const SMALL_BODY_BYTES: usize = 256 << 10;
+/// How long the rest of a refused body is read and thrown away.
+const LINGER: Duration = Duration::from_secs(10);
+
+/// The bytes of all bodies that are held at once.
+pub(crate) struct Budget {
+    held: AtomicUsize,
+    for_small: usize,
+    for_large: usize,
+}
+
+/// One body's share of the budget, given back on drop.
+pub(crate) struct Claim {
+    budget: Arc<Budget>,
+    bytes: usize,
+}
+
+impl Budget {
+    pub(crate) fn new(limits: &Limits) -> Arc<Self> {
+        let all = limits.max_bytes_in_flight.max(limits.max_body_bytes);
+        let for_large = (all / 4 * 3).max(limits.max_body_bytes);
+        Arc::new(Self { held: AtomicUsize::new(0), for_small: all, for_large })
+    }
+
+    pub(crate) fn held(&self) -> usize {
+        self.held.load(Ordering::Relaxed)
+    }
+}
+
+impl Claim {
+    fn grow_to(&mut self, bytes: usize, limits: &Limits) -> Result<(), ApiError> {
+        if bytes > limits.max_body_bytes {
+            let message = format!("the body is larger than {} bytes", limits.max_body_bytes);
+            let status = StatusCode::PAYLOAD_TOO_LARGE;
+            return Err(ApiError::turned_away(status, "body_too_large", message));
+        }
+        let Some(more) = bytes.checked_sub(self.bytes).filter(|&more| more > 0) else {
+            return Ok(());
+        };
+        let Budget { held, for_small, for_large } = &*self.budget;
+        let room = if bytes <= SMALL_BODY_BYTES { *for_small } else { *for_large };
+        let take = |held: usize| held.checked_add(more).filter(|&total| total <= room);
+        held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).map_err(|_| {
+            let message = "the router holds as many request bytes as it may; try again shortly";
+            ApiError::turned_away(StatusCode::TOO_MANY_REQUESTS, "bytes_in_flight", message)
+        })?;
+        self.bytes = bytes;
+        Ok(())
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.budget.held.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+/// The whole of `body`. One that declares too large a length is refused before any of it is read.
+pub(crate) async fn read(
+    mut body: Body,
+    headers: &HeaderMap,
+    budget: &Arc<Budget>,
+    limits: &Limits,
+) -> Result<(Bytes, Claim), ApiError> {
+    let mut claim = Claim { budget: budget.clone(), bytes: 0 };
+    let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+    if let Err(refusal) = claim.grow_to(declared, limits) {
+        discard(body, headers);
+        return Err(refusal);
+    }
+    match timeout(limits.client_timeout, collect(&mut body, &mut claim, limits)).await {
+        Ok(Ok(bytes)) => Ok((bytes, claim)),
+        Ok(Err(refusal)) => {
+            discard(body, &HeaderMap::new());
+            Err(refusal)
+        }
+        Err(_) => {
+            let message = format!("the body did not arrive within {:?}", limits.client_timeout);
+            Err(ApiError::turned_away(StatusCode::REQUEST_TIMEOUT, "body_timeout", message))
+        }
+    }
+}
+
+async fn collect(body: &mut Body, claim: &mut Claim, limits: &Limits) -> Result<Bytes, ApiError> {
+    let declared = body.size_hint().exact();
+    let mut whole = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let cut_off = |_| ApiError::bad_request("body_incomplete", "the body was cut off");
+        let Ok(data) = frame.map_err(cut_off)?.into_data() else { continue };
+        if declared == Some(data.len() as u64) {
+            return Ok(data);
+        }
+        claim.grow_to(whole.len() + data.len(), limits)?;
+        whole.reserve(claim.bytes - whole.len());
+        whole.extend_from_slice(&data);
+    }
+    Ok(whole.into())
+}
+
+/// Reads away a body that will not be used. Many clients send all of it before they read a reply;
+/// closing on them would reset the connection, and they would never see why.
+pub(crate) fn discard(mut body: Body, headers: &HeaderMap) {
+    let waits_to_be_asked = headers.contains_key(EXPECT);
+    if !waits_to_be_asked && !body.is_end_stream() {
+        tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
+    }
+}

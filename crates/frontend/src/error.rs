@@ -1,0 +1,139 @@
+//! Errors in OpenAI's shape. None holds a worker's address.
+
+use std::borrow::Cow;
+
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use http::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{Method, StatusCode, Uri};
+use serde::Serialize;
+use serde_json::json;
+use warmlane_engines::{Answer, JsonError};
+use warmlane_host::{Failure, FailureKind};
+use warmlane_observe::{Observation, Observer};
+use warmlane_scheduler::{Bound, Refusal};
+
+/// The most of a client's own text that an error quotes.
+const MAX_QUOTED_CHARS: usize = 200;
+
+#[derive(Debug)]
+pub(crate) struct ApiError {
+    status: StatusCode,
+    code: &'static str,
+    message: Cow<'static, str>,
+    /// The frontend turned the request away before it reached the host, which counts its own.
+    is_rejection: bool,
+}
+
+impl ApiError {
+    pub(crate) fn new(
+        status: StatusCode,
+        code: &'static str,
+        message: impl Into<Cow<'static, str>>,
+    ) -> Self {
+        Self { status, code, message: message.into(), is_rejection: false }
+    }
+
+    pub(crate) fn turned_away(
+        status: StatusCode,
+        code: &'static str,
+        message: impl Into<Cow<'static, str>>,
+    ) -> Self {
+        Self { is_rejection: true, ..Self::new(status, code, message) }
+    }
+
+    pub(crate) fn bad_request(code: &'static str, message: impl Into<Cow<'static, str>>) -> Self {
+        Self::turned_away(StatusCode::BAD_REQUEST, code, message)
+    }
+
+    pub(crate) fn count(&self, observer: &dyn Observer) {
+        if self.is_rejection {
+            observer.observe(Observation::Rejected(self.code));
+        }
+    }
+
+    pub(crate) fn body(&self) -> serde_json::Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "code": self.code}})
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = json_response(self.status, &self.body());
+        let extra = match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (RETRY_AFTER, "1"),
+            StatusCode::UNAUTHORIZED => (WWW_AUTHENTICATE, "Bearer"),
+            _ => return response,
+        };
+        response.headers_mut().insert(extra.0, HeaderValue::from_static(extra.1));
+        response
+    }
+}
+
+impl From<JsonError> for ApiError {
+    fn from(error: JsonError) -> Self {
+        Self::bad_request("invalid_json", format!("the body cannot be read: {error}"))
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let (status, code) = match refusal {
+            Refusal::Overloaded(Bound::Depth) => (StatusCode::TOO_MANY_REQUESTS, "queue_depth"),
+            Refusal::Overloaded(Bound::Tokens) => (StatusCode::TOO_MANY_REQUESTS, "queue_tokens"),
+            Refusal::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_wait"),
+            Refusal::PinnedUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "worker_unavailable"),
+            _ => (StatusCode::SERVICE_UNAVAILABLE, "no_worker"),
+        };
+        Self::new(status, code, refusal.to_string())
+    }
+}
+
+/// The reply to a request whose last attempt failed. The client's own mistakes, and an engine's
+/// request to slow down, pass through as the engine worded them.
+pub(crate) fn failure_response(failure: Failure<Answer>) -> Response {
+    let (status, message) = match (failure.kind, failure.answer) {
+        (FailureKind::Invalid | FailureKind::Busy, Some(answer)) => {
+            return (answer.status, answer.headers, Body::from(answer.body)).into_response();
+        }
+        (FailureKind::Invalid, None) => (StatusCode::BAD_REQUEST, failure.why),
+        (FailureKind::Busy | FailureKind::Unreachable, None) => {
+            (StatusCode::SERVICE_UNAVAILABLE, failure.why)
+        }
+        (_, Some(Answer { status, message, .. })) if status.is_server_error() => {
+            (status, message.unwrap_or(failure.why))
+        }
+        _ => (StatusCode::BAD_GATEWAY, failure.why),
+    };
+    let message = format!("no worker could serve the request: {message}");
+    ApiError::new(status, "worker_failed", message).into_response()
+}
+
+pub(crate) fn json_response(status: StatusCode, body: &impl Serialize) -> Response {
+    let content_type = [(CONTENT_TYPE, HeaderValue::from_static("application/json"))];
+    match serde_json::to_vec(body) {
+        Ok(json) => (status, content_type, json).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+/// A client's text, shortened and in quotes.
+pub(crate) fn quoted(text: &str) -> String {
+    format!("{:?}", text.chars().take(MAX_QUOTED_CHARS).collect::<String>())
+}
+
+pub(crate) async fn no_such_route(uri: Uri) -> ApiError {
+    let message = format!("there is no route {} on this port", quoted(uri.path()));
+    ApiError::new(StatusCode::NOT_FOUND, "unknown_route", message)
+}
+
+pub(crate) async fn wrong_method(method: Method) -> ApiError {
+    let message = format!("this route does not take {}", quoted(method.as_str()));
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+}

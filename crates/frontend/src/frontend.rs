@@ -1,0 +1,162 @@
+//! What the routes share, and the traits through which they reach the rest of the router.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::Router;
+use http::HeaderMap;
+use parking_lot::RwLock;
+use tokio::sync::Semaphore;
+use tracing::Span;
+use warmlane_engines::{Answer, Call, Reply};
+use warmlane_fleet::{AddError, Fleet, WorkerSpec};
+use warmlane_host::Serve;
+use warmlane_observe::Recorder;
+use warmlane_prompt::Tokenize;
+
+use crate::body::Budget;
+use crate::{Access, Limits, admin, public};
+
+/// A host that forwards HTTP requests.
+pub type HttpHost = dyn Serve<Request = Call, Reply = Reply, Answer = Answer>;
+
+/// Ties a request's span to the trace in its headers, and puts the span's own context there for
+/// the engine. Without one, `traceparent` is passed on as it came.
+pub type TraceContext = dyn Fn(&Span, &mut HeaderMap) + Send + Sync;
+
+/// Finds a model's tokenizer. `()` has none.
+pub trait Tokenizers: Send + Sync {
+    /// The tokenizer of the base model called `model`.
+    fn of(&self, model: &str) -> TokenizerState;
+}
+
+impl Tokenizers for () {
+    fn of(&self, _: &str) -> TokenizerState {
+        TokenizerState::Missing
+    }
+}
+
+/// Whether a model has a tokenizer. Without one, its prompts are routed by their text.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum TokenizerState {
+    /// It is on its way, and the router is not ready.
+    Loading,
+    /// It is here.
+    Ready(Arc<dyn Tokenize>),
+    /// It failed to load.
+    Missing,
+}
+
+/// Starts and stops following workers, for the admin API.
+pub trait Membership: Send + Sync {
+    /// Adds a worker, which joins once it answers.
+    fn add(&self, spec: WorkerSpec) -> Result<(), AddError>;
+
+    /// Removes the worker called `name`, and says whether there was one.
+    fn remove(&self, name: &str) -> bool;
+}
+
+/// The state behind both ports.
+pub struct Frontend {
+    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) host: Arc<HttpHost>,
+    pub(crate) recorder: Arc<Recorder>,
+    pub(crate) tokenizers: Arc<dyn Tokenizers>,
+    pub(crate) membership: Option<Arc<dyn Membership>>,
+    pub(crate) trace_context: Option<Box<TraceContext>>,
+    pub(crate) limits: Limits,
+    pub(crate) budget: Arc<Budget>,
+    /// Large bodies are parsed and tokenized off the runtime's threads, a few at a time.
+    pub(crate) large_intake: Arc<Semaphore>,
+    access: RwLock<Arc<Access>>,
+    closing: AtomicBool,
+}
+
+impl Frontend {
+    /// A frontend with default limits, no keys and no tokenizers. `recorder` should be the host's
+    /// observer, so that the admin API can show its decisions.
+    pub fn new(fleet: Arc<Fleet>, host: Arc<HttpHost>, recorder: Arc<Recorder>) -> Self {
+        let limits = Limits::default();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            fleet,
+            host,
+            recorder,
+            tokenizers: Arc::new(()),
+            membership: None,
+            trace_context: None,
+            limits,
+            budget: Budget::new(&limits),
+            large_intake: Arc::new(Semaphore::new((cores / 2).clamp(1, 8))),
+            access: RwLock::default(),
+            closing: AtomicBool::new(false),
+        }
+    }
+
+    /// Tokenizes prompts with `tokenizers`.
+    #[must_use]
+    pub fn with_tokenizers(self, tokenizers: Arc<dyn Tokenizers>) -> Self {
+        Self { tokenizers, ..self }
+    }
+
+    /// Lets the admin API add and remove workers.
+    #[must_use]
+    pub fn with_membership(self, membership: Arc<dyn Membership>) -> Self {
+        Self { membership: Some(membership), ..self }
+    }
+
+    /// Joins requests to their callers' traces.
+    #[must_use]
+    pub fn with_trace_context(self, context: Box<TraceContext>) -> Self {
+        Self { trace_context: Some(context), ..self }
+    }
+
+    /// Bounds request bodies by `limits`.
+    #[must_use]
+    pub fn with_limits(self, limits: Limits) -> Self {
+        Self { limits, budget: Budget::new(&limits), ..self }
+    }
+
+    /// Sets who may do what, from the next request on.
+    pub fn set_access(&self, access: Access) {
+        *self.access.write() = Arc::new(access);
+    }
+
+    /// Makes `/ready` fail from now on, so that load balancers turn away before the port closes.
+    pub fn begin_closing(&self) {
+        self.closing.store(true, Ordering::Relaxed);
+    }
+
+    /// The OpenAI API, `/health` and `/ready`.
+    pub fn public_routes(self: &Arc<Self>) -> Router {
+        public::routes(self.clone())
+    }
+
+    /// The admin API, `/metrics` and the page.
+    pub fn admin_routes(self: &Arc<Self>) -> Router {
+        admin::routes(self.clone())
+    }
+
+    /// Why no request could be served just now, if none could.
+    pub fn not_ready(&self) -> Option<&'static str> {
+        if self.closing.load(Ordering::Relaxed) {
+            return Some("the router is shutting down");
+        }
+        let mut servable = self.fleet.routes();
+        servable.retain(|route| route.pools().can_serve());
+        let loading = |model| matches!(self.tokenizers.of(model), TokenizerState::Loading);
+        if servable.is_empty() {
+            Some("no worker is available")
+        } else {
+            servable
+                .iter()
+                .all(|route| loading(route.model()))
+                .then_some("the tokenizer is loading")
+        }
+    }
+
+    pub(crate) fn access(&self) -> Arc<Access> {
+        self.access.read().clone()
+    }
+}

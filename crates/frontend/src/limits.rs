@@ -1,0 +1,33 @@
+//! What clients may take of the router.
+
+use std::time::Duration;
+
+/// The bounds on a port's connections and on request bodies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The largest body. A larger one gets 413.
+    pub max_body_bytes: usize,
+    /// The most body bytes held at once, from their upload to the first event of their reply. Past
+    /// it a request gets 429.
+    pub max_bytes_in_flight: usize,
+    /// The most open connections. Another gets 503.
+    pub max_connections: usize,
+    /// How long a connection may take to bring a request's head, from its start or from the last
+    /// reply. It is thus also the longest that one may sit idle.
+    pub header_timeout: Duration,
+    /// How long a client may take to send a body, or may leave a reply unread.
+    pub client_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_body_bytes: 32 << 20,
+            max_bytes_in_flight: 256 << 20,
+            max_connections: 16_384,
+            header_timeout: Duration::from_secs(65),
+            client_timeout: Duration::from_secs(60),
+        }
+    }
+}

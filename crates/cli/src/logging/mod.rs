@@ -33,6 +33,11 @@ pub(crate) fn decisions_to(file: std::fs::File) -> anyhow::Result<()> {
     start(file, LogFormat::Json, levels.with_target("warmlane", LevelFilter::DEBUG), false)
 }
 
+/// What joins requests to their callers' traces, if spans are exported.
+pub(crate) fn trace_context() -> Option<Box<warmlane_frontend::TraceContext>> {
+    None
+}
+
 /// Writes out what is still buffered.
 pub(crate) fn flush() {
     WRITER.get().inspect(|writer| writer.flush_now());

@@ -54,10 +54,13 @@ impl Router {
             .with_skip_rule(settings.routing.skip_remote_prefill.then(SkipRule::default));
         let shared = Arc::new(Shared { fleet, engines, tokenizers });
         let workers = Arc::new(Workers::new(shared.clone()));
-        let frontend = Frontend::new(shared.fleet.clone(), Arc::new(host), recorder.clone())
+        let mut frontend = Frontend::new(shared.fleet.clone(), Arc::new(host), recorder.clone())
             .with_tokenizers(shared.tokenizers.clone())
             .with_membership(workers.clone())
             .with_limits(settings.limits());
+        if let Some(context) = crate::logging::trace_context() {
+            frontend = frontend.with_trace_context(context);
+        }
         let router = Self { shared, frontend: Arc::new(frontend), recorder, workers };
         router.reconfigure(settings)?;
         Ok(router)

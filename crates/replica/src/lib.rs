@@ -1,0 +1,1 @@
+//! Shares load between routers, and keeps snapshots of the index.

@@ -34,9 +34,7 @@ const MODELS_BY_CLASS: [&str; 10] =
     ["llama", "gpt2", "gptj", "gpt_neo", "codegen", "dbrx", "jais2", "opt", "phi", "starcoder2"];
 
 impl Class {
-    fn of(files: &Files, config: &Map<String, Value>) -> Option<Self> {
-        // Python may write `Infinity` into this file, so it is no error if it is not JSON.
-        let model = object(files, MODEL_CONFIG).ok()?;
+    fn of(config: &Map<String, Value>, model: &Map<String, Value>) -> Option<Self> {
         let model_type = model.get("model_type").and_then(Value::as_str);
         if model_type.is_some_and(|kind| !MODELS_BY_CLASS.contains(&kind)) {
             return None;
@@ -72,14 +70,35 @@ impl Config {
                 Some((name.clone(), text.to_owned()))
             })
             .collect();
-        let (templates, class) = (templates(files, &config)?, Class::of(files, &config));
+        let class = Class::of(&config, &object(files, MODEL_CONFIG)?);
+        let templates = templates(files, &config)?;
         Ok(Self { templates, special_tokens, added_tokens, class })
     }
 }
 
 fn object(files: &Files, name: &str) -> Result<Map<String, Value>, LoadError> {
-    let parsed = files.text(name)?.map(serde_json::from_str).transpose();
-    Ok(parsed.map_err(|error| LoadError::content(name, error))?.unwrap_or_default())
+    let Some(text) = files.text(name)? else { return Ok(Map::new()) };
+    serde_json::from_str(&without_python_floats(text))
+        .map_err(|error| LoadError::content(name, format!("it is not a JSON object ({error})")))
+}
+
+/// Python writes `Infinity` and `NaN` into JSON, as for a `model_max_length` without limit.
+fn without_python_floats(text: &str) -> String {
+    let (mut outside_string, mut escaped) = (false, false);
+    let is_quote = |c| {
+        let is_quote = c == '"' && !escaped;
+        escaped = c == '\\' && !escaped;
+        is_quote
+    };
+    let runs = text.split_inclusive(is_quote).map(|run| {
+        outside_string = !outside_string;
+        if outside_string {
+            run.replace("Infinity", "0").replace("NaN", "0")
+        } else {
+            run.to_owned()
+        }
+    });
+    runs.collect()
 }
 
 fn added((id, token): (&String, &Value)) -> Option<Map<String, Value>> {

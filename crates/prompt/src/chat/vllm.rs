@@ -199,8 +199,9 @@ fn render_unfinished(
         marked(content)
     } else {
         let mut parts: Vec<_> = json::items(content).collect();
-        let texts = parts.iter_mut().filter_map(|part| Some((json::member(part, "text")?, part)));
-        let (text, part) = texts.rev().next().ok_or_else(nothing)?;
+        let mut texts =
+            parts.iter_mut().filter_map(|part| Some((json::member(part, "text")?, part)));
+        let (text, part) = texts.next_back().ok_or_else(nothing)?;
         *part = text_part(marked(&text));
         parts.into()
     };

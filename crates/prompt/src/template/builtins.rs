@@ -2,7 +2,7 @@
 
 use jiff::ZonedDateTime;
 use jiff::fmt::strtime;
-use minijinja::value::{Kwargs, ValueKind, from_args};
+use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 
@@ -33,6 +33,7 @@ pub(super) fn environment() -> Environment<'static> {
     environment.add_function("strftime_now", strftime_now);
     environment.add_filter("tojson", tojson);
     environment.add_filter("string", string);
+    environment.add_filter("format", format);
     environment.add_filter("trim", |state: &State, value: &Value, chars: Option<&str>| {
         Ok(strip(&string(state, value)?, "strip", chars))
     });
@@ -58,6 +59,17 @@ fn string(state: &State, value: &Value) -> Result<Value, Error> {
         ValueKind::String => Ok(value.clone()),
         _ => python::str(state, value).map(Value::from),
     }
+}
+
+/// The engine's own `%s` would spell the floats in a list or an object as Rust does.
+fn format(state: &mut State, text: &Value, args: Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    let by_name = text.as_str().is_some_and(|text| text.contains("%("));
+    let spelled = args.into_values().into_iter().map(|arg| match arg.kind() {
+        ValueKind::Seq | ValueKind::Map if !by_name => string(state, &arg).map(Into::into),
+        _ => Ok(arg.into()),
+    });
+    let args = Rest(spelled.collect::<Result<_, Error>>()?);
+    minijinja::filters::format(state, text, args)
 }
 
 fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Result<Value, Error> {

@@ -92,6 +92,7 @@ fn errors_do_not_quote_the_prompt() {
     assert_fails("{{ raise_exception(messages[0].content) }}", "refused the conversation");
     assert_fails("{{ messages[0].content | float(1, 2, 3) }}", "too many arguments");
     assert_fails("{{ [1] | map(messages[0].content) | list }}", "unknown filter");
+    assert_fails("{{ [1] | select(messages[0].content) | list }}", "unknown test");
     assert_fails("{% include messages[0].content %}", "unknown statement");
 }
 

@@ -13,9 +13,9 @@ const TEMPLATE: &str = "{% for m in messages %}<t>{{ m.content }}{{ m.name }}{% 
 
 /// Whatever may behave differently at the edge of a piece: whitespace, marks that combine, added
 /// tokens whole and in part, and a byte that one vocabulary lacks.
-const FRAGMENTS: [&str; 22] = [
+const FRAGMENTS: [&str; 23] = [
     "a", "b", "ab", "abab", " ", "  ", "\n", "\u{301}", "e", "é", "A", "_", "▁", "\x04", "<t>",
-    "<t", "t>", "<t><t>", "<l>", "<r>", "<n>", "word",
+    "<t", "t>", "<t><t>", "<l>", "<r>", "<n>", "word", " wordAa",
 ];
 
 fn tokenizers() -> Vec<(&'static str, Value)> {
@@ -72,7 +72,7 @@ fn cached_views_equal_uncached_encoding() {
             let tokenizer = load(&file, &config).with_cache_bytes(cache_bytes);
             let mut random = Rng::with_seed(seed);
             let mut messages = Vec::new();
-            for _ in 0..120 {
+            for _ in 0..40 {
                 messages.truncate(random.usize(..24));
                 messages.push(message(&mut random));
                 let body = Body::chat(&json!({

@@ -67,6 +67,12 @@ fn byte_order_marks_and_windows_line_endings_change_nothing() {
 }
 
 #[test]
+fn the_floats_that_python_writes_are_accepted() {
+    let config = r#"{"a": Infinity, "chat_template": "\"NaN\\", "b": [-Infinity, NaN]}"#;
+    assert_eq!(rendered(&[("tokenizer_config.json", &config)]), r#""NaN\"#);
+}
+
+#[test]
 fn special_tokens_come_from_the_config_or_an_older_map() {
     let template = ("chat_template.jinja", &"{{ bos_token }}{{ eos_token }}{{ image_token }}" as _);
     let map = json!({ "bos_token": { "content": "<map>" } });

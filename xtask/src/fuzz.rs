@@ -100,7 +100,9 @@ fn event_seed(line: &Value) -> Option<Vec<u8>> {
     (!payloads.is_empty()).then(|| payloads.join(&BETWEEN_PAYLOADS[..]))
 }
 
-/// The body of a recorded streamed reply.
+/// The body of a recorded streamed reply, after the settings for a chat with every edit.
 fn stream_seed(line: &Value) -> Option<Vec<u8>> {
-    line["body"].as_str().filter(|body| body.starts_with("data:")).map(Vec::from)
+    let body = line["body"].as_str()?;
+    (body.starts_with("data:") || body.starts_with("event:"))
+        .then(|| [&[0, 0b1111, 5], body.as_bytes()].concat())
 }

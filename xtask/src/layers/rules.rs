@@ -13,13 +13,9 @@ pub(super) const LAYERS: &[&[&str]] = &[
     &["xtask"],
 ];
 
-/// The exceptions: dependencies inside a layer, as (dependent, dependency).
-pub(super) const SAME_LAYER: &[(&str, &str)] = &[
-    // Discovery starts a follower for each event socket that it finds.
-    ("engines", "kv-events"),
-    // The HTTP client is also what downloads a tokenizer.
-    ("engines", "prompt"),
-];
+/// Dependencies allowed inside a layer, as (dependent, dependency). None is needed: `cli` joins
+/// the adapters.
+pub(super) const SAME_LAYER: &[(&str, &str)] = &[];
 
 /// Something that a crate can be kept ignorant of, and the packages that would bring it in.
 pub(super) type Topic = (&'static str, &'static [&'static str]);

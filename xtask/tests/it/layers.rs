@@ -19,12 +19,12 @@ fn uses(table: &str, packages: &[&str]) -> String {
 }
 
 #[test]
-fn downward_and_named_edges_and_any_dev_dependency_pass() {
+fn downward_edges_and_any_dev_dependency_pass() {
     let project = project();
     project.member("kv-events", &uses("dependencies", &["warmlane-core", "tokio"]));
-    project.member("engines", &uses("dependencies", &["warmlane-kv-events"]));
     project.member("replica", &uses("dependencies", &["bincode"]));
-    project.member("indexer", &uses("dev-dependencies", &["warmlane-engines", "tokio", "anyhow"]));
+    project
+        .member("indexer", &uses("dev-dependencies", &["warmlane-kv-events", "tokio", "anyhow"]));
     project.package("crates/cli", "warmlane", &uses("dependencies", &["anyhow"]));
     project.passes("lint layers");
 }

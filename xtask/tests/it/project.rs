@@ -46,6 +46,8 @@ impl Project {
             .current_dir(self.0.path())
             .env("CARGO_TARGET_DIR", self.0.path().join("target"))
             .env("CARGO_NET_OFFLINE", "true")
+            // Overrides the coverage flags, which would need libFuzzer to link.
+            .env("CARGO_ENCODED_RUSTFLAGS", "")
             .env("no_proxy", "*")
             .output()
             .unwrap();

@@ -29,6 +29,23 @@ fn bench_peers_passes_on_its_arguments_and_its_failure() {
 }
 
 #[test]
+fn a_fuzz_target_gets_its_seeds_and_fails_past_the_memory_cap() {
+    let project = Project::new();
+    project.member("fuzz", "[workspace]");
+    project.write("crates/core/recorded.jsonl", r#"{"frames": ["", "00", "6869"]}"#);
+    let target = r#"fn main() {
+        let arguments: Vec<String> = std::env::args().collect();
+        assert_eq!(std::fs::read(format!("{}/seed-0", arguments[1])).unwrap(), b"hi");
+        if arguments.contains(&"-max_total_time=2".into()) {
+            std::hint::black_box(Vec::<u8>::with_capacity(2 << 30));
+        }
+    }"#;
+    project.write("crates/fuzz/src/bin/events.rs", target);
+    project.passes("fuzz events --seconds 1");
+    project.fails("fuzz events --seconds 2", &["memory allocation", "to repeat a finding"]);
+}
+
+#[test]
 fn a_wrong_command_is_refused_with_the_right_ones() {
     let project = Project::new();
     project.fails("docs-links --offline", &["docs-links [--online]"]);

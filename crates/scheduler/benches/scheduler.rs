@@ -48,7 +48,7 @@ fn start(scheduler: &Scheduler, ask: &Ask) -> Placement {
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     let mut group = criterion.benchmark_group("select, book and free 12k tokens");
-    for policy in ["linear", "lmetric"] {
+    for policy in ["linear", "latency"] {
         for workers in [8, 64, 1024, 4096] {
             let named = policy_named(policy, &Settings::default()).expect("a built-in policy");
             let scheduler = Scheduler::new(PoolConfig::new(PoolRole::Aggregated), named);

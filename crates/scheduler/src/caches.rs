@@ -181,7 +181,7 @@ impl Caches {
     /// Closes a claim. `computed` says whether the engine got through the prompt.
     pub(crate) fn settle(&mut self, claim: Claim, computed: bool, now: Duration) {
         let Claim { slot, view, remembered, .. } = claim;
-        let remembers = self.slots[slot.index()].remembers(&view);
+        let remembers = self.remembers(slot, &view);
         if !computed || self.confirms(slot, &view) {
             // The guess was wrong, or events now speak for the prompt and will report its eviction.
             if remembers {
@@ -251,6 +251,11 @@ impl Caches {
         }
     }
 
+    /// Whether `slot`'s events cannot be relied on to show `view`.
+    pub(crate) fn remembers(&self, slot: Slot, view: &View) -> bool {
+        self.slots[slot.index()].remembers(view)
+    }
+
     /// Whether events show all of `view` on `slot`.
     pub(crate) fn confirms(&self, slot: Slot, view: &View) -> bool {
         self.slots[slot.index()].doubted_until.is_none() && holds_all(&*self.index, slot, view)
@@ -272,7 +277,7 @@ impl Caches {
     }
 
     fn remember(&mut self, slot: Slot, view: &View) {
-        if self.slots[slot.index()].remembers(view) {
+        if self.remembers(slot, view) {
             self.remembering = true;
             self.approximate.record(slot, view.hashes());
         }

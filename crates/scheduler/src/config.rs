@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use warmlane_core::{Layout, PoolRole, Target};
+use warmlane_ledger::Load;
 use warmlane_selector::QueueOrder;
+
+use crate::Ask;
 
 /// How a pool works.
 #[derive(Clone, Debug)]
@@ -40,6 +43,9 @@ impl PoolConfig {
 pub struct QueueConfig {
     /// The order within a priority and class. `None` leaves it to the policy.
     pub order: Option<QueueOrder>,
+    /// Hold a request while the worker that suits it is still prefilling. Such a hold never ends in
+    /// a refusal. `None` leaves it to the policy.
+    pub hold: Option<bool>,
     /// A worker that runs this many requests is busy.
     pub max_concurrency: Option<u32>,
     /// A worker with this much prefill booked is busy.
@@ -61,6 +67,7 @@ impl Default for QueueConfig {
     fn default() -> Self {
         Self {
             order: None,
+            hold: None,
             max_concurrency: None,
             busy_prefill_tokens: None,
             busy_kv_fraction: None,
@@ -69,6 +76,29 @@ impl Default for QueueConfig {
             max_wait: Duration::from_secs(60),
             classes: Vec::new(),
         }
+    }
+}
+
+impl QueueConfig {
+    pub(crate) fn has_busy_limit(&self) -> bool {
+        self.max_concurrency.is_some()
+            || self.busy_prefill_tokens.is_some()
+            || self.busy_kv_fraction.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn is_busy(&self, member: &Member, load: Load) -> bool {
+        let full = |(fraction, capacity): (f64, u64)| {
+            load.blocks * f64::from(member.block_size()) >= fraction * capacity as f64
+        };
+        let over = self.max_concurrency.is_some_and(|most| load.requests >= most)
+            || self.busy_prefill_tokens.is_some_and(|most| load.prefill_tokens >= most.max(1))
+            || self.busy_kv_fraction.zip(member.capacity_tokens).is_some_and(full);
+        over && load.requests > 0
+    }
+
+    pub(crate) fn longest_wait(&self, ask: &Ask) -> Duration {
+        ask.deadline.map_or(self.max_wait, |deadline| deadline.min(self.max_wait))
     }
 }
 

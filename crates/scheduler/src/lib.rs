@@ -35,10 +35,13 @@
 mod ask;
 mod caches;
 mod config;
+mod pace;
 mod pool;
 mod queue;
 mod schedule;
 mod shell;
+mod speed;
+mod spread;
 mod trust;
 
 pub use ask::{Ask, Bound, Refusal};
@@ -50,6 +53,6 @@ pub use shell::{Scheduler, Seat};
 pub use warmlane_indexer::{Applied, CacheIndex, ImportError, Overlaps, RunIndex, Segment};
 pub use warmlane_ledger::BookingId;
 pub use warmlane_selector::{
-    Candidate, Context, DEFAULT_POLICY, Habits, POLICY_NAMES, Policy, QueueOrder, Settings,
+    Candidate, Context, DEFAULT_POLICY, Habits, POLICY_NAMES, Policy, QueueOrder, Settings, Timing,
     UnknownOrder, policy_named,
 };

@@ -5,11 +5,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use warmlane_selector::Filter;
 
+use crate::pool::Hold;
 use crate::{Ask, Bound, QueueConfig};
 
 const DEFAULT_CLASS: &str = "default";
@@ -20,7 +22,7 @@ pub struct Ticket(u64);
 
 #[derive(Debug)]
 pub(crate) struct Waiter {
-    pub(crate) ask: Ask,
+    pub(crate) ask: Arc<Ask>,
     pub(crate) since: Duration,
     /// The lowest goes first.
     rank: Duration,
@@ -38,7 +40,7 @@ struct Lane {
 /// runs by its tokens over its weight, and the one furthest behind goes next.
 #[derive(Debug)]
 struct Level {
-    lanes: BTreeMap<Lane, BTreeSet<(Duration, Ticket)>>,
+    lanes: BTreeMap<Lane, BTreeMap<(Duration, Ticket), Hold>>,
     class_clocks: Vec<f64>,
     /// Where the last request served began. A class that was away comes back here, without credit.
     clock: f64,
@@ -95,7 +97,7 @@ impl Queue {
         } else if self.tokens + u64::from(ask.prompt.tokens()) > config.max_tokens {
             Some(Bound::Tokens)
         } else {
-            longest_wait(ask, config).is_zero().then_some(Bound::Wait)
+            config.longest_wait(ask).is_zero().then_some(Bound::Wait)
         }
     }
 
@@ -105,6 +107,7 @@ impl Queue {
         ask: &Ask,
         config: &QueueConfig,
         handicap: Duration,
+        hold: Hold,
         now: Duration,
     ) -> Ticket {
         self.issued += 1;
@@ -112,10 +115,10 @@ impl Queue {
         let named = |class: &str| self.classes.iter().position(|(name, _)| name == class);
         let class = ask.class.as_deref().and_then(named).unwrap_or(self.default_class);
         let waiter = Waiter {
-            ask: ask.clone(),
+            ask: Arc::new(ask.clone()),
             since: now,
             rank: now.saturating_add(handicap),
-            deadline: now.saturating_add(longest_wait(ask, config)),
+            deadline: now.saturating_add(config.longest_wait(ask)),
             lane: Lane { class, filter: ask.filter() },
         };
         let level = self.levels.entry(Reverse(ask.priority)).or_insert_with(|| Level {
@@ -123,7 +126,7 @@ impl Queue {
             class_clocks: vec![0.0; self.classes.len()],
             clock: 0.0,
         });
-        level.lanes.entry(waiter.lane.clone()).or_default().insert((waiter.rank, ticket));
+        level.lanes.entry(waiter.lane.clone()).or_default().insert((waiter.rank, ticket), hold);
         self.deadlines.insert((waiter.deadline, ticket));
         self.tokens += u64::from(ask.prompt.tokens());
         self.waiters.insert(ticket, waiter);
@@ -156,23 +159,36 @@ impl Queue {
         level.class_clocks[class] = level.clock + f64::from(uncached_tokens.max(1)) / weight;
     }
 
-    /// The first request among the lanes that can move.
-    pub(crate) fn next(&self, can_move: impl Fn(&Filter) -> bool) -> Option<Ticket> {
+    /// The first request whose hold is `due`, among the lanes that can move.
+    pub(crate) fn next(
+        &self,
+        can_move: impl Fn(&Filter) -> bool,
+        due: impl Fn(&Hold) -> bool,
+    ) -> Option<(Ticket, &Waiter, Hold)> {
         self.levels.values().find_map(|level| {
             let lanes = level.lanes.iter().filter(|(lane, _)| can_move(&lane.filter));
-            let heads =
-                lanes.filter_map(|(lane, line)| Some((level.start(lane.class), line.first()?)));
-            let (_, &(_, ticket)) = heads.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(b.1)))?;
-            Some(ticket)
+            let heads = lanes.filter_map(|(lane, line)| {
+                let (place, hold) = line.iter().find(|(_, hold)| due(hold))?;
+                Some((level.start(lane.class), place, hold))
+            });
+            let (_, &(_, ticket), &hold) =
+                heads.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(b.1)))?;
+            Some((ticket, self.waiters.get(&ticket)?, hold))
         })
+    }
+
+    pub(crate) fn hold_mut(&mut self, ticket: Ticket) -> Option<&mut Hold> {
+        let waiter = self.waiters.get(&ticket)?;
+        let level = self.levels.get_mut(&Reverse(waiter.ask.priority))?;
+        level.lanes.get_mut(&waiter.lane)?.get_mut(&(waiter.rank, ticket))
+    }
+
+    pub(crate) fn holds(&self) -> impl Iterator<Item = &Hold> {
+        self.levels.values().flat_map(|level| level.lanes.values()).flat_map(BTreeMap::values)
     }
 
     /// The request that may wait least long, and until when.
     pub(crate) fn earliest_deadline(&self) -> Option<(Duration, Ticket)> {
         self.deadlines.first().copied()
     }
-}
-
-fn longest_wait(ask: &Ask, config: &QueueConfig) -> Duration {
-    ask.deadline.map_or(config.max_wait, |deadline| deadline.min(config.max_wait))
 }

@@ -2,6 +2,8 @@
 
 use warmlane_core::{BlockSize, Slot};
 
+use crate::Timing;
+
 /// One worker's data-parallel rank, as it stands towards one request.
 ///
 /// Amounts are in tokens, because the workers of a pool may differ in block size.
@@ -26,6 +28,14 @@ pub struct Candidate {
     pub prefill_tokens: u64,
     /// The KV that its running requests occupy.
     pub active_tokens: f64,
+    /// The size of its KV cache; infinite if unknown.
+    pub capacity_tokens: f64,
+    /// How long it should take to get through the prompts that it has.
+    pub backlog_seconds: f64,
+    /// How many times longer than [`Context::timing`] it has been seen to take.
+    pub slowness: f64,
+    /// Its part of the pool's recent requests, where 1 is an even part for its speed.
+    pub share: f64,
 }
 
 impl Candidate {
@@ -42,6 +52,10 @@ impl Candidate {
             requests: 0,
             prefill_tokens: 0,
             active_tokens: 0.0,
+            capacity_tokens: f64::INFINITY,
+            backlog_seconds: 0.0,
+            slowness: 1.0,
+            share: 1.0,
         }
     }
 
@@ -62,12 +76,23 @@ pub struct Context {
     pub load_only: bool,
     /// The slot after the pool's last winner.
     pub cursor: Slot,
+    /// The speed of the pool's typical worker.
+    pub timing: Timing,
+    /// `None` if the request continues a conversation. If it begins one: its leading tokens that so
+    /// many others began with that one more worker should have them, which may be 0.
+    pub common_tokens: Option<u32>,
 }
 
 impl Context {
     /// A decision on both prefill and decode, in a pool that has made none before.
     pub fn new(block_size: BlockSize) -> Self {
-        Self { block_size, load_only: false, cursor: Slot::new(0) }
+        Self {
+            block_size,
+            load_only: false,
+            cursor: Slot::new(0),
+            timing: Timing::default(),
+            common_tokens: None,
+        }
     }
 
     /// `tokens` in blocks.

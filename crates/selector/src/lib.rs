@@ -37,9 +37,11 @@ mod filter;
 mod pick;
 mod policies;
 mod policy;
+mod timing;
 
 pub use candidate::{Candidate, Context};
 pub use filter::Filter;
 pub use pick::select;
 pub use policies::{DEFAULT_POLICY, POLICY_NAMES, Settings, policy_named};
 pub use policy::{Habits, Policy, QueueOrder, UnknownOrder};
+pub use timing::Timing;

@@ -33,6 +33,8 @@ pub struct Habits {
     pub temperature: f64,
     /// The order in which waiting requests leave the queue.
     pub order: QueueOrder,
+    /// Keep a request in the queue while its winner is still prefilling, and decide again later.
+    pub hold: bool,
 }
 
 /// The order of waiting requests of one priority and class.

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use warmlane_core::{Decision, Fidelity, Layout, PoolRole, Slot, Tier, View};
-use warmlane_ledger::Load;
+use warmlane_core::{BlockHash, Decision, Fidelity, Layout, PoolRole, Slot, Tier, View};
 use warmlane_selector::{Candidate, Context, Filter, select};
 
-use super::{Pool, available};
+use super::{Lineup, Pool, available};
 use crate::caches::{Sighting, deliverable_tokens};
-use crate::{Ask, Member, QueueConfig, Refusal};
+use crate::{Ask, Refusal};
 
 /// How the members stand towards one request. Its buffers serve one decision after another.
 #[derive(Debug, Default)]
@@ -21,6 +20,8 @@ pub(super) struct Survey {
     pub(super) any_eligible: bool,
     /// The most of the prompt that any eligible member holds, prediction included.
     pub(super) best_cached_tokens: u32,
+    /// The block after which the prompt differs from all that they hold, and how many hold that.
+    pub(super) fork: Option<(BlockHash, u32)>,
 }
 
 /// Whether busy members are candidates.
@@ -49,28 +50,31 @@ impl Pool {
     /// When all eligible members are busy, it chooses among those.
     pub fn query(&mut self, ask: &Ask, now: Duration) -> Result<Decision, Refusal> {
         self.advance(now);
-        self.survey(ask, Busy::Excluded);
+        self.survey(ask, Busy::Excluded, now);
         if self.survey.candidates.is_empty() {
-            self.survey(ask, Busy::Included);
+            self.survey(ask, Busy::Included, now);
         }
         let draw = self.rng.clone().f64();
         self.choose(ask, draw).map(|choice| choice.decision).ok_or(ask.stranded())
     }
 
     /// Lists the candidates for `ask`.
-    pub(super) fn survey(&mut self, ask: &Ask, busy: Busy) {
-        let layouts = self.layouts();
+    pub(super) fn survey(&mut self, ask: &Ask, busy: Busy, now: Duration) {
+        let Lineup { layouts, available: members, .. } = self.lineup();
+        let (layouts, members, now) = (layouts.clone(), *members, now.as_secs_f64());
+        let share = self.spread.shares(members);
         let filter = Some(ask.filter()).filter(|filter| !filter.admits_all());
-        let Survey { sightings, candidates, any_eligible, best_cached_tokens } = &mut self.survey;
+        let Survey { sightings, candidates, any_eligible, best_cached_tokens, fork } =
+            &mut self.survey;
         sightings.resize_with(layouts.len(), Sighting::default);
         candidates.clear();
-        (*any_eligible, *best_cached_tokens) = (false, 0);
+        (*any_eligible, *best_cached_tokens, *fork) = (false, 0, None);
 
         for (position, (&layout, sighting)) in layouts.iter().zip(sightings).enumerate() {
             let view = view_for(ask, layout);
             self.caches.sight(view.hashes(), &self.ledger, sighting);
             let size = layout.block_size().get();
-            let (prompt_blocks, mut best) = (view.tokens().div_ceil(size), 0);
+            let (prompt_blocks, mut best, mut holders) = (view.tokens().div_ceil(size), 0, 0);
 
             for (slot, place) in available(&self.places) {
                 let admitted = |filter: &Filter| filter.admits(place.member.target.worker());
@@ -78,9 +82,10 @@ impl Pool {
                     continue;
                 }
                 let (known, expected) = cached_blocks(sighting, slot);
-                (*any_eligible, best) = (true, best.max(expected));
+                holders = if expected > best { 1 } else { holders + u32::from(expected == best) };
+                best = best.max(expected);
                 let load = self.ledger.load(slot);
-                if busy == Busy::Excluded && is_busy(&self.config.queue, &place.member, load) {
+                if busy == Busy::Excluded && self.config.queue.is_busy(&place.member, load) {
                     continue;
                 }
                 // The slower tiers continue the confirmed prefix, part of which a guess may cover.
@@ -99,9 +104,21 @@ impl Pool {
                 one.requests = load.requests;
                 one.prefill_tokens = load.prefill_tokens;
                 one.active_tokens = load.blocks * f64::from(size);
+                let capacity = place.member.capacity_tokens;
+                one.capacity_tokens = capacity.map_or(f64::INFINITY, |tokens| tokens as f64);
+                let outlook = self.pace.outlook(slot);
+                one.backlog_seconds = outlook.backlog(now);
+                one.slowness = outlook.slowness;
+                one.share = share(slot);
                 candidates.push(one);
             }
-            *best_cached_tokens = deliverable_tokens(&view, best).max(*best_cached_tokens);
+            *any_eligible |= holders > 0;
+            if deliverable_tokens(&view, best) > *best_cached_tokens {
+                *best_cached_tokens = deliverable_tokens(&view, best);
+                let (known, rest) =
+                    view.hashes().split_at_checked(best as usize).unwrap_or_default();
+                *fork = known.last().filter(|_| !rest.is_empty()).map(|&last| (last, holders));
+            }
         }
         if layouts.len() > 1 {
             candidates.sort_unstable_by_key(|one| one.slot);
@@ -114,6 +131,14 @@ impl Pool {
         let (roster, mut context) = (lineup.roster.clone(), Context::new(lineup.largest_block));
         context.load_only = self.is_load_only(ask);
         context.cursor = self.cursor;
+        context.timing = *self.pace.timing();
+        context.common_tokens = match (self.survey.best_cached_tokens, self.survey.fork) {
+            (0, _) => Some(0),
+            (_, None) => None,
+            (tokens, Some((fork, holders))) => {
+                self.spread.copy_is_due(fork, holders).map(|due| if due { tokens } else { 0 })
+            }
+        };
 
         let candidates = &self.survey.candidates;
         let (card, row) = select(&*self.policy, &context, candidates, draw)?;
@@ -147,15 +172,4 @@ fn cached_blocks(sighting: &Sighting, slot: Slot) -> (u32, u32) {
 fn view_for(ask: &Ask, layout: Layout) -> View {
     let unhashed = || View::new(layout, ask.prompt.tokens(), [], Fidelity::Prefix);
     ask.prompt.view(layout).cloned().unwrap_or_else(unhashed)
-}
-
-#[inline]
-pub(super) fn is_busy(limits: &QueueConfig, member: &Member, load: Load) -> bool {
-    let full = |(fraction, capacity): (f64, u64)| {
-        load.blocks * f64::from(member.block_size()) >= fraction * capacity as f64
-    };
-    let over = limits.max_concurrency.is_some_and(|most| load.requests >= most)
-        || limits.busy_prefill_tokens.is_some_and(|most| load.prefill_tokens >= most.max(1))
-        || limits.busy_kv_fraction.zip(member.capacity_tokens).is_some_and(full);
-    over && load.requests > 0
 }

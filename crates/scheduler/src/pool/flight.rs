@@ -2,18 +2,23 @@
 
 use std::time::Duration;
 
-use warmlane_core::Slot;
+use warmlane_core::{PoolRole, Slot};
 use warmlane_ledger::{BookingId, Entry};
+
+use warmlane_selector::Candidate;
 
 use super::decide::Choice;
 use super::{Grant, Pool};
 use crate::Ask;
 use crate::caches::Claim;
+use crate::pace::after;
+use crate::speed::Work;
 
-/// How long `tokens` of prefill take on a worker whose speed is unknown.
-pub(super) fn assumed_prefill_time(tokens: u64) -> Duration {
-    Duration::from_micros(tokens.saturating_mul(100))
-}
+/// The speed at which an unseen prefill is taken to go until speeds are known.
+const ASSUMED_TOKENS_PER_SECOND: f64 = 10_000.0;
+
+/// A member with less than this share of the recent requests is as good as unused.
+const UNUSED_SHARE: f64 = 0.1;
 
 /// What the pool keeps of a booking beside the ledger's figures.
 #[derive(Debug)]
@@ -23,6 +28,8 @@ pub(super) struct Flight {
     /// The engine is known to have got through the prompt.
     computed: bool,
     audited: bool,
+    /// [`Pool::pace`] is waiting for the end of its prefill.
+    paced: bool,
     /// Its time in [`Pool::unseen_prefills`].
     assumed_done: Option<Duration>,
 }
@@ -37,23 +44,30 @@ impl Pool {
     ) -> Grant {
         let Choice { decision, winner, layout, view } = choice;
         let slot = winner.slot;
-        if ask.pin.is_none() {
-            self.cursor = Slot::new(slot.index() as u32 + 1);
-        }
+        self.count_turn(ask, &winner);
         let prefill = if self.is_load_only(ask) { 0 } else { self.policy.prefill_tokens(&winner) };
         let expected = ask.expected_output_tokens.filter(|_| self.config.track_output_blocks);
         let entry =
             Entry::new(slot, &view).prefill_tokens(prefill).expected_output_tokens(expected);
         let id = self.ledger.book(entry);
 
-        let assumed_done = (!ask.streamed && prefill > 0).then(|| {
-            now.saturating_add(assumed_prefill_time(self.ledger.load(slot).prefill_tokens))
-        });
-        if let Some(done) = assumed_done
-            && let Some(place) = self.place_mut(slot)
-        {
-            place.unseen_prefills.push(id);
-            self.unseen_prefills.insert((done, id));
+        let paced = !self.is_load_only(ask);
+        let mut assumed_done = None;
+        if paced {
+            let work = Work::new(prefill, winner.prompt_tokens);
+            let done = self.pace.sent((slot, id), work, winner.active_tokens, ask.streamed, now);
+            if !ask.streamed {
+                let assumed =
+                    self.ledger.load(slot).prefill_tokens as f64 / ASSUMED_TOKENS_PER_SECOND;
+                let done = if self.pace.is_known() { done } else { after(now, assumed) };
+                assumed_done = Some(done);
+                self.unseen_prefills.insert((done, id));
+                let announced =
+                    !self.caches.remembers(slot, &view) && !self.caches.confirms(slot, &view);
+                if let Some(place) = self.place_mut(slot).filter(|_| announced) {
+                    place.unstreamed.push(id);
+                }
+            }
         }
 
         let claim = self.caches.claim(slot, view, self.survey.sighting(layout));
@@ -62,15 +76,31 @@ impl Pool {
             self.flights.resize_with(id.index() + 1, || None);
         }
         self.flights[id.index()] =
-            Some(Flight { id, claim, computed: false, audited: false, assumed_done });
+            Some(Flight { id, claim, computed: false, audited: false, paced, assumed_done });
         Grant { decision, booking: id, waited, confirmed_tokens }
     }
 
+    /// Counts a request towards the turns and shares of later decisions.
+    fn count_turn(&mut self, ask: &Ask, winner: &Candidate) {
+        if ask.pin.is_none() {
+            self.cursor = Slot::new(winner.slot.index() as u32 + 1);
+        }
+        let members = self.lineup().available;
+        self.spread.routed(winner.slot, winner.slowness, members);
+        if let Some((fork, _)) = self.survey.fork {
+            self.spread.branched(fork);
+        }
+        let other = Slot::new(self.rng.u32(..self.places.len() as u32));
+        if self.spread.shares(members)(other) < UNUSED_SHARE {
+            self.pace.fade(other);
+        }
+    }
+
     /// A request's first token has come, so its prefill is done.
-    pub fn first_token(&mut self, id: BookingId, _now: Duration) {
+    pub fn first_token(&mut self, id: BookingId, now: Duration) {
         if let Some(flight) = flight_mut(&mut self.flights, id) {
             flight.computed = true;
-            self.release_prefill(id);
+            self.end_prefill(id, true, now);
         }
     }
 
@@ -98,13 +128,15 @@ impl Pool {
     pub fn finish(&mut self, id: BookingId, _output_tokens: Option<u32>, now: Duration) {
         if let Some(flight) = flight_mut(&mut self.flights, id) {
             flight.computed = true;
+            // A prefill worker's reply is its first token.
+            self.end_prefill(id, self.config.role == PoolRole::Prefill, now);
             self.free(id, now);
         }
     }
 
     /// Frees a request that failed or was cancelled.
     pub fn free(&mut self, id: BookingId, now: Duration) {
-        self.release_prefill(id);
+        self.end_prefill(id, false, now);
         let held = self.flights.get_mut(id.index());
         let Some(flight) = held.and_then(|held| held.take_if(|flight| flight.id == id)) else {
             return;
@@ -115,38 +147,53 @@ impl Pool {
         }
     }
 
-    /// Releases the unseen prefills whose prompts a member's events now show.
-    pub(super) fn release_stored_prefills(&mut self, slot: Slot) {
+    /// Ends the prefills without a first token whose prompts a member's events now show.
+    pub(super) fn release_stored_prefills(&mut self, slot: Slot, now: Duration) {
         let stored = |id: &BookingId| {
-            self.flights[id.index()].as_ref().is_some_and(|Flight { claim, .. }| {
-                !claim.view.hashes().is_empty() && self.caches.confirms(slot, &claim.view)
-            })
+            let flight = self.flights[id.index()].as_ref();
+            flight.is_some_and(|flight| self.caches.confirms(slot, &flight.claim.view))
         };
-        let unseen = self.place(slot).into_iter().flat_map(|place| &place.unseen_prefills);
-        for id in unseen.copied().filter(stored).collect::<Vec<_>>() {
-            self.release_prefill(id);
+        let unstreamed = self.place(slot).into_iter().flat_map(|place| &place.unstreamed);
+        for id in unstreamed.copied().filter(stored).collect::<Vec<_>>() {
+            self.end_prefill(id, true, now);
         }
     }
 
-    /// Releases the unseen prefills whose time has passed.
+    /// Releases the prefills without a first token whose time has passed.
     pub(super) fn release_overdue_prefills(&mut self, now: Duration) {
         while let Some(&(done, id)) = self.unseen_prefills.first()
             && done <= now
         {
-            self.release_prefill(id);
+            self.unseen_prefills.pop_first();
+            self.ledger.release_prefill(id);
+            self.eased = true;
+            // If its end may yet be seen, that will tell how slow the worker really is.
+            let slot = flight_mut(&mut self.flights, id).map(|flight| flight.claim.slot);
+            let watched = slot
+                .and_then(|slot| self.place(slot))
+                .is_some_and(|place| place.unstreamed.contains(&id));
+            if !watched && self.config.role != PoolRole::Prefill {
+                self.end_prefill(id, false, now);
+            }
         }
     }
 
-    fn release_prefill(&mut self, id: BookingId) {
+    /// Takes a prefill off the books. `seen` says whether it is known to have ended just now.
+    fn end_prefill(&mut self, id: BookingId, seen: bool, now: Duration) {
         let Some(flight) = flight_mut(&mut self.flights, id) else { return };
-        if let Some(done) = flight.assumed_done.take() {
+        self.eased = true;
+        if !std::mem::take(&mut flight.paced) {
+            return;
+        }
+        let slot = flight.claim.slot;
+        if let Some(done) = flight.assumed_done {
             self.unseen_prefills.remove(&(done, id));
-            if let Some(place) = &mut self.places[flight.claim.slot.index()] {
-                place.unseen_prefills.retain(|&other| other != id);
+            if let Some(place) = &mut self.places[slot.index()] {
+                place.unstreamed.retain(|&other| other != id);
             }
         }
         self.ledger.release_prefill(id);
-        self.eased = true;
+        self.pace.ended((slot, id), seen, now);
     }
 }
 

@@ -4,6 +4,7 @@
 mod admit;
 mod decide;
 mod flight;
+mod hold;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -17,8 +18,11 @@ use warmlane_selector::{Habits, Policy};
 pub use self::admit::{Admission, Grant};
 use self::decide::Survey;
 use self::flight::Flight;
+pub(crate) use self::hold::Hold;
 use crate::caches::Caches;
+use crate::pace::Pace;
 use crate::queue::Queue;
+use crate::spread::Spread;
 use crate::{Member, PoolConfig, Refusal, Ticket};
 
 /// One pool of workers with its index, ledger, policy and queue, and no clock of its own.
@@ -39,6 +43,8 @@ pub struct Pool {
     lineup: Option<Lineup>,
     caches: Caches,
     ledger: Ledger,
+    pace: Pace,
+    spread: Spread,
     survey: Survey,
 
     /// By [`BookingId::index`].
@@ -49,6 +55,8 @@ pub struct Pool {
     queue: Queue,
     /// Some member may have stopped being busy since the queue was last served.
     eased: bool,
+    /// When time alone may next end a hold.
+    review_at: Option<Duration>,
     answers: VecDeque<(Ticket, Result<Grant, Refusal>)>,
 }
 
@@ -59,8 +67,8 @@ struct Place {
     available: bool,
     /// Its layout's position in [`Lineup::layouts`].
     layout: usize,
-    /// Its bookings in [`Pool::unseen_prefills`].
-    unseen_prefills: Vec<BookingId>,
+    /// Its requests that will show no first token, and whose prompts its events have yet to show.
+    unstreamed: Vec<BookingId>,
 }
 
 /// What all decisions share until the members change.
@@ -69,6 +77,8 @@ struct Lineup {
     roster: Roster,
     layouts: Arc<[Layout]>,
     largest_block: BlockSize,
+    /// How many members are available.
+    available: usize,
 }
 
 /// What a member is busy with, and how much of its cache is known.
@@ -100,6 +110,7 @@ impl Pool {
         let mut habits = policy.habits();
         habits.predict = config.predict.unwrap_or(habits.predict);
         habits.order = config.queue.order.unwrap_or(habits.order);
+        habits.hold = config.queue.hold.unwrap_or(habits.hold);
         Self {
             policy,
             habits,
@@ -109,11 +120,14 @@ impl Pool {
             lineup: None,
             caches: Caches::new(index),
             ledger: Ledger::new(),
+            pace: Pace::default(),
+            spread: Spread::new(),
             survey: Survey::default(),
             flights: Vec::new(),
             unseen_prefills: BTreeSet::new(),
             queue: Queue::new(&config.queue),
             eased: false,
+            review_at: None,
             answers: VecDeque::new(),
             config,
         }
@@ -129,8 +143,10 @@ impl Pool {
             self.places.push(None);
         }
         self.caches.configure(slot, &member);
+        self.pace.join(slot);
+        self.spread.reset(slot);
         self.places[slot.index()] =
-            Some(Place { member, available: false, layout: 0, unseen_prefills: Vec::new() });
+            Some(Place { member, available: false, layout: 0, unstreamed: Vec::new() });
         self.lineup = None;
         slot
     }
@@ -139,6 +155,8 @@ impl Pool {
     pub fn leave(&mut self, slot: Slot) {
         if self.places.get_mut(slot.index()).and_then(Option::take).is_some() {
             self.caches.remove(slot);
+            self.spread.reset(slot);
+            self.eased = true;
             self.lineup = None;
             self.refuse_stranded();
         }
@@ -148,6 +166,7 @@ impl Pool {
     pub fn set_available(&mut self, slot: Slot, available: bool) {
         let Some(place) = self.place_mut(slot) else { return };
         if std::mem::replace(&mut place.available, available) != available {
+            self.lineup = None;
             self.eased = true;
             self.refuse_stranded();
         }
@@ -176,7 +195,7 @@ impl Pool {
         self.caches.expire(now);
         let applied = self.caches.apply(slot, events);
         if applied.stored > 0 {
-            self.release_stored_prefills(slot);
+            self.release_stored_prefills(slot, now);
         }
         applied
     }
@@ -240,6 +259,10 @@ impl Pool {
         self.places.get_mut(slot.index())?.as_mut()
     }
 
+    fn is_busy(&self, slot: Slot, place: &Place) -> bool {
+        self.config.queue.is_busy(&place.member, self.ledger.load(slot))
+    }
+
     fn lineup(&mut self) -> &Lineup {
         self.lineup.get_or_insert_with(|| {
             let mut layouts = Vec::new();
@@ -255,6 +278,7 @@ impl Pool {
             Lineup {
                 roster: self.places.iter().map(target).collect(),
                 layouts: layouts.into(),
+                available: available(&self.places).count(),
                 largest_block: largest_block.unwrap_or(BlockSize::DEFAULT),
             }
         })

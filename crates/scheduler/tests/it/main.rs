@@ -4,5 +4,6 @@ mod bench;
 mod booking;
 mod caches;
 mod chaos;
+mod latency;
 mod queue;
 mod shell;

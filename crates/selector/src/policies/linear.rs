@@ -90,7 +90,6 @@ impl Policy for Linear {
     }
 
     fn prefill_tokens(&self, winner: &Candidate) -> u32 {
-        let offloaded = TierCredits::new(&self.settings).offloaded_tokens(winner);
-        winner.uncached_tokens().saturating_sub(offloaded as u32)
+        TierCredits::new(&self.settings).uncached_tokens(winner)
     }
 }

@@ -1,15 +1,17 @@
 //! The built-in policies, one a file.
 
+mod latency;
 mod least_loaded;
 mod linear;
 mod lmetric;
 mod round_robin;
 mod two_tier;
 
-use crate::Policy;
+use crate::{Candidate, Policy};
 
 /// The names that [`policy_named`] knows.
 pub const POLICY_NAMES: &[&str] = &[
+    latency::NAME,
     linear::NAME,
     linear::TUNED_NAME,
     lmetric::NAME,
@@ -19,9 +21,10 @@ pub const POLICY_NAMES: &[&str] = &[
 ];
 
 /// The policy to use when none is named.
-pub const DEFAULT_POLICY: &str = linear::NAME;
+pub const DEFAULT_POLICY: &str = latency::NAME;
 
-/// The weights of `linear` and `linear-tuned`. `None` leaves a policy's own value.
+/// The weights of `linear` and `linear-tuned`; `latency` reads only the tiers' credits. `None` leaves
+/// a policy's own value.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Settings {
@@ -44,6 +47,7 @@ pub struct Settings {
 /// The built-in policy called `name`.
 pub fn policy_named(name: &str, settings: &Settings) -> Option<Box<dyn Policy>> {
     Some(match name {
+        latency::NAME => Box::new(latency::Latency::new(settings)),
         linear::NAME => Box::new(linear::Linear::new(settings)),
         linear::TUNED_NAME => Box::new(linear::Linear::tuned(settings)),
         lmetric::NAME => Box::new(lmetric::Lmetric),
@@ -71,7 +75,12 @@ impl TierCredits {
 
     /// The worth in tokens of what `candidate` holds outside its GPU.
     #[inline]
-    fn offloaded_tokens(self, candidate: &crate::Candidate) -> f64 {
+    fn offloaded_tokens(self, candidate: &Candidate) -> f64 {
         self.host * f64::from(candidate.host_tokens) + self.disk * f64::from(candidate.disk_tokens)
+    }
+
+    /// The prompt tokens that no tier makes up for.
+    fn uncached_tokens(self, candidate: &Candidate) -> u32 {
+        candidate.uncached_tokens().saturating_sub(self.offloaded_tokens(candidate) as u32)
     }
 }

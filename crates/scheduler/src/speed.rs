@@ -1,0 +1,117 @@
+//! How fast workers prefill, learned from how long they were seen to take.
+//!
+//! The pool shares one [`Timing`], and each worker has one factor on it. An observation moves each
+//! price by its part in the estimate, and on a logarithmic scale, so that prices stay positive and
+//! a CPU is learned as quickly as a GPU.
+
+use warmlane_selector::Timing;
+
+/// The first observations set the pool's scale; only later ones refine its prices.
+const FIRST_SAMPLES: u32 = 8;
+/// How far one observation moves the pool's prices, and a worker's factor.
+const POOL_RATE: f64 = 0.1;
+const WORKER_RATE: f64 = 0.05;
+/// A greater error counts as only this, since stalls say nothing of speed.
+const LARGEST_ERROR: f64 = 0.3;
+/// A worker within this of the pool counts as typical, and only past twice this in full.
+const NOISE: f64 = 0.15;
+
+/// What some prompts ask of a worker, in the amounts that [`Timing`] prices.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Work {
+    tokens: f64,
+    token_pairs: f64,
+}
+
+impl Work {
+    /// The last `uncached` tokens of a prompt of `prompt_tokens`.
+    pub(crate) fn new(uncached: u32, prompt_tokens: u32) -> Self {
+        let tokens = f64::from(uncached.min(prompt_tokens));
+        Self { tokens, token_pairs: tokens * (f64::from(prompt_tokens) - tokens / 2.0) }
+    }
+
+    pub(crate) fn add(&mut self, other: Self, times: f64) {
+        self.tokens += times * other.tokens;
+        self.token_pairs += times * other.token_pairs;
+    }
+
+    /// Its time on a typical worker.
+    pub(crate) fn seconds(self, timing: &Timing) -> f64 {
+        (self.tokens * timing.per_token + self.token_pairs * timing.per_token_pair).max(0.0)
+    }
+}
+
+/// A span of time in which a worker had prefill to do throughout.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sample {
+    pub(crate) seconds: f64,
+    pub(crate) work: Work,
+    pub(crate) active_tokens: f64,
+}
+
+/// How one worker differs from the pool.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct WorkerSpeed {
+    log_slowness: f64,
+    samples: u32,
+}
+
+impl WorkerSpeed {
+    /// How many times longer than a typical worker it takes. What may be noise counts as nothing.
+    pub(crate) fn slowness(self) -> f64 {
+        let believed = (self.log_slowness.abs() / NOISE - 1.0).clamp(0.0, 1.0);
+        (self.log_slowness * believed).exp()
+    }
+
+    /// Forgets a little, so that a worker once seen to be slow is tried again in the end.
+    pub(crate) fn fade(&mut self) {
+        self.log_slowness *= 0.98;
+        self.samples = self.samples.min(2);
+    }
+}
+
+/// The speed of a pool's typical worker.
+#[derive(Debug, Default)]
+pub(crate) struct PoolSpeed {
+    pub(crate) timing: Timing,
+    samples: u32,
+}
+
+impl PoolSpeed {
+    /// Whether the timing rests on enough observations to hold requests back by it.
+    pub(crate) fn is_known(&self) -> bool {
+        self.samples >= FIRST_SAMPLES
+    }
+
+    pub(crate) fn learn(&mut self, worker: &mut WorkerSpeed, sample: Sample) {
+        let known = self.is_known();
+        self.samples = self.samples.saturating_add(1);
+        let Timing { overhead, per_active_token, per_token, per_token_pair, .. } = &mut self.timing;
+        let parts = [
+            (overhead, 1.0),
+            (per_active_token, sample.active_tokens),
+            (per_token, sample.work.tokens),
+            (per_token_pair, sample.work.token_pairs),
+        ];
+        let typical: f64 = parts.iter().map(|(price, amount)| **price * amount).sum();
+        let error = (sample.seconds / typical).ln() - worker.log_slowness;
+        if !known {
+            let factor = (error / f64::from(self.samples)).exp();
+            parts.into_iter().for_each(|(price, _)| *price *= factor);
+            return;
+        }
+        // Early samples count for more, here and for each worker.
+        let rate = POOL_RATE.max(f64::from(FIRST_SAMPLES) / f64::from(self.samples));
+        for (price, amount) in parts {
+            let part = *price * amount / typical;
+            *price = (*price * (rate * part * error.clamp(-LARGEST_ERROR, LARGEST_ERROR)).exp())
+                .max(1e-15);
+        }
+        worker.samples = worker.samples.saturating_add(1);
+        let weight = (f64::from(worker.samples) + 4.0).recip();
+        let most = LARGEST_ERROR + 4.0 * weight;
+        // What all workers have in common drains into the pool's prices.
+        worker.log_slowness *= 0.998;
+        worker.log_slowness += error.clamp(-most, most) * weight.max(WORKER_RATE);
+    }
+}

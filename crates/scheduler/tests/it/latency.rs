@@ -1,0 +1,259 @@
+//! The `latency` policy with what the pool learns and holds for it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::time::Duration;
+
+use fastrand::Rng;
+use warmlane_core::{Namespace, PoolRole, RequestId, Slot, View};
+use warmlane_scheduler::{Admission, Ask, Grant, Knowledge, PoolConfig, Ticket};
+
+use crate::bench::*;
+
+const GPU: Duration = Duration::from_micros(40);
+const STEP: Duration = Duration::from_millis(10);
+
+fn slot(grant: &Grant) -> usize {
+    grant.decision.winner_row().slot().index()
+}
+
+fn term(grant: &Grant, name: &str) -> f64 {
+    grant.decision.winner_row().term(name).unwrap()
+}
+
+fn chat(parts: &[Range<u32>]) -> Ask {
+    let tokens: Vec<u32> = parts.iter().cloned().flatten().collect();
+    Ask::new(RequestId::anonymous(), View::of_tokens(LAYOUT, &tokens, Namespace::BASE).into())
+}
+
+/// Workers without events, each with its time for a token.
+struct Fleet {
+    bench: Bench,
+    speeds: Vec<Duration>,
+    rng: Rng,
+    next_token: u32,
+}
+
+impl Fleet {
+    fn new(speeds: &[Duration], change: impl FnOnce(&mut PoolConfig)) -> Self {
+        let mut bench = Bench::new("latency", speeds.len(), change);
+        for slot in (0..speeds.len() as u32).map(Slot::new) {
+            bench.change_member(slot, |member| member.knowledge = Knowledge::Approximate);
+        }
+        Self { bench, speeds: speeds.to_vec(), rng: Rng::with_seed(7), next_token: 1 << 20 }
+    }
+
+    /// A fleet whose speed the pool has learned.
+    fn trained(speeds: &[Duration], change: impl FnOnce(&mut PoolConfig)) -> Self {
+        let mut fleet = Self::new(speeds, change);
+        for turn in 0..20 * speeds.len() {
+            let tokens = fleet.fresh(2000);
+            fleet.serve(&pinned(&format!("w{}", turn % speeds.len()), tokens));
+        }
+        fleet
+    }
+
+    fn fresh(&mut self, tokens: u32) -> Range<u32> {
+        self.next_token += tokens;
+        self.next_token - tokens..self.next_token
+    }
+
+    fn cold(&mut self, tokens: u32) -> Ask {
+        ask(self.fresh(tokens))
+    }
+
+    /// The true time of a prefill, give or take a fifth.
+    fn prefill_time(&mut self, grant: &Grant) -> Duration {
+        let uncached = grant.decision.prompt_tokens() - grant.decision.chosen_tokens();
+        (STEP + self.speeds[slot(grant)] * uncached).mul_f64(0.8 + 0.4 * self.rng.f64())
+    }
+
+    /// Runs one request with nothing else in flight.
+    fn serve(&mut self, ask: &Ask) -> Grant {
+        let grant = self.bench.place(ask);
+        let prefill = self.prefill_time(&grant);
+        self.bench.now += prefill;
+        self.bench.pool.first_token(grant.booking, self.bench.now);
+        self.bench.wait(500);
+        self.bench.finish(&grant);
+        grant
+    }
+
+    /// Lets time pass until the pool answers a waiter.
+    fn next_answer(&mut self) -> (Ticket, Grant) {
+        loop {
+            if let Some((ticket, answer)) = self.bench.pool.poll(self.bench.now) {
+                return (ticket, answer.unwrap());
+            }
+            self.bench.now = self.bench.pool.next_deadline().unwrap();
+        }
+    }
+}
+
+#[test]
+fn speed_is_learned_on_a_gpu_and_on_a_cpu() {
+    for speed in [GPU, GPU * 100] {
+        let mut fleet = Fleet::trained(&[speed], |_| ());
+        let ask = fleet.cold(3000);
+        let error = term(&fleet.serve(&ask), "cost_prefill") / (speed * 3000).as_secs_f64();
+        assert!((0.85..1.15).contains(&error), "{error}");
+    }
+}
+
+#[test]
+fn speed_is_learned_from_events_and_from_a_prefill_workers_replies() {
+    for role in [PoolRole::Aggregated, PoolRole::Prefill] {
+        let mut bench = Bench::new("latency", 1, |config| config.role = role);
+        let mut estimate = 0.0;
+        for tokens in (0..20).map(|turn| turn * 1600..turn * 1600 + 1600) {
+            let grant = bench.place(&ask_with(tokens.clone(), |ask| ask.streamed = false));
+            estimate = term(&grant, "cost_prefill");
+            bench.wait(5000);
+            if role == PoolRole::Aggregated {
+                bench.apply(W0, stored(tokens));
+                bench.wait(60_000);
+            }
+            bench.finish(&grant);
+        }
+        assert!((4.0..5.5).contains(&estimate), "{role}: {estimate}");
+    }
+}
+
+#[test]
+fn a_slow_worker_is_avoided_and_tried_again_once_it_has_recovered() {
+    let mut fleet = Fleet::trained(&[GPU, GPU * 3], |_| ());
+    let share_of_w1 = |fleet: &mut Fleet, requests: usize| {
+        let to_w1 = (0..requests).filter(|_| {
+            let ask = fleet.cold(500);
+            slot(&fleet.serve(&ask)) == 1
+        });
+        to_w1.count() * 100 / requests
+    };
+    assert!(share_of_w1(&mut fleet, 600) < 10);
+    fleet.speeds[1] = GPU;
+    share_of_w1(&mut fleet, 1000);
+    assert!(share_of_w1(&mut fleet, 200) > 30);
+}
+
+#[test]
+fn paced_chats_stay_home_and_a_system_prompt_does_not_capture_the_fleet() {
+    for (system, speed) in [(0, GPU), (900, GPU), (900, GPU * 100), (9000, GPU)] {
+        for turn_by_turn in [false, true] {
+            let mut fleet = Fleet::new(&[speed; 8], |_| ());
+            let mut order: Vec<(u32, u32)> = (0..32 * 5).map(|n| (n / 5, n % 5)).collect();
+            if turn_by_turn {
+                order.sort_by_key(|&(_, turn)| turn);
+            }
+            let (mut homes, mut served, mut moves) = (HashMap::new(), [0; 8], 0);
+            for (number, turn) in order {
+                let own = (number + 1) * 10_000;
+                let worker = slot(&fleet.serve(&chat(&[0..system, own..own + 100 * (turn + 1)])));
+                served[worker] += 1;
+                moves += u32::from(homes.insert(number, worker).is_some_and(|home| home != worker));
+            }
+            assert_eq!(moves, 0);
+            assert!(served.iter().all(|requests| (5..40).contains(requests)), "{served:?}");
+        }
+    }
+}
+
+#[test]
+fn a_repeated_prompt_is_not_spread() {
+    let mut fleet = Fleet::new(&[GPU; 4], |_| ());
+    let home = slot(&fleet.serve(&ask(0..500)));
+    assert!((0..50).all(|_| slot(&fleet.serve(&ask(0..500))) == home));
+}
+
+#[test]
+fn a_burst_with_a_common_prompt_warms_every_worker() {
+    for role in [PoolRole::Aggregated, PoolRole::Prefill, PoolRole::Decode] {
+        let mut fleet = Fleet::new(&[GPU; 8], |config| config.role = role);
+        let mut served = [0; 8];
+        for _ in 0..64 {
+            let own = fleet.fresh(200);
+            served[slot(&fleet.bench.place(&chat(&[0..1800, own])))] += 1;
+        }
+        assert!(served.iter().all(|requests| (5..12).contains(requests)), "{role}: {served:?}");
+    }
+}
+
+#[test]
+fn a_short_prompt_overtakes_a_held_one_and_a_slight_one_is_not_held() {
+    let mut fleet = Fleet::trained(&[GPU], |_| ());
+    let [first, long, short, slight] = [20_000, 10_000, 3000, 100].map(|n| fleet.cold(n));
+    let first = fleet.bench.place(&first);
+    let (long, short) = (fleet.bench.enqueue(&long), fleet.bench.enqueue(&short));
+    fleet.bench.place(&slight);
+    assert!(fleet.bench.wait(500).is_empty());
+    fleet.bench.pool.first_token(first.booking, fleet.bench.now);
+    assert_eq!([fleet.next_answer().0, fleet.next_answer().0], [short, long]);
+}
+
+#[test]
+fn a_request_waits_for_its_warm_worker_but_leaves_it_when_that_is_stuck() {
+    for stuck in [false, true] {
+        let mut fleet = Fleet::trained(&[GPU; 2], |_| ());
+        fleet.serve(&pinned("w0", 0..10_000));
+        let other = fleet.fresh(5000);
+        fleet.bench.place(&pinned("w0", other));
+        fleet.bench.enqueue(&ask(0..12_000));
+        // Nobody gets there first, but the worker is past its time when the pool next looks.
+        fleet.bench.now += Duration::from_millis(if stuck { 400 } else { 0 });
+        let (_, grant) = fleet.next_answer();
+        assert_eq!(slot(&grant), usize::from(stuck));
+        assert!(grant.waited > Duration::from_millis(150));
+    }
+}
+
+#[test]
+fn a_hold_never_ends_in_a_refusal() {
+    let mut fleet = Fleet::trained(&[GPU], |config| {
+        (config.queue.max_depth, config.queue.max_wait) = (1, Duration::from_millis(300));
+    });
+    let [first, held, past_the_bound] = [50_000, 9000, 9000].map(|n| fleet.cold(n));
+    fleet.bench.place(&first);
+    fleet.bench.enqueue(&held);
+    fleet.bench.place(&past_the_bound);
+    assert_eq!(fleet.next_answer().1.waited, Duration::from_millis(300));
+}
+
+#[test]
+fn nothing_is_held_before_speeds_are_known_or_when_holding_is_off() {
+    let off = Fleet::trained(&[GPU], |config| config.queue.hold = Some(false));
+    for mut fleet in [Fleet::new(&[GPU], |_| ()), off] {
+        for _ in 0..5 {
+            let ask = fleet.cold(20_000);
+            fleet.bench.place(&ask);
+        }
+    }
+}
+
+/// A gateway or a pipelined engine prefills many prompts side by side, which the pool cannot know.
+#[test]
+fn holding_does_not_cap_a_worker_that_prefills_in_parallel() {
+    let mut fleet = Fleet::trained(&[GPU], |_| ());
+    let (mut running, mut waits) = (BTreeMap::new(), Vec::new());
+    // Eight times what a serial engine could take.
+    for _ in 0..1500 {
+        let ask = fleet.cold(2000);
+        let placed = match fleet.bench.pool.submit(&ask, fleet.bench.now).unwrap() {
+            Admission::Placed(grant) => Some(grant),
+            Admission::Queued(_) => None,
+        };
+        let answers = fleet.bench.wait(10).into_iter().map(|(_, answer)| answer.unwrap());
+        for grant in placed.into_iter().chain(answers) {
+            waits.push(grant.waited);
+            let done = fleet.bench.now + fleet.prefill_time(&grant);
+            running.insert(done, grant);
+        }
+        while let Some(first) =
+            running.first_entry().filter(|first| *first.key() <= fleet.bench.now)
+        {
+            let grant = first.remove();
+            fleet.bench.pool.first_token(grant.booking, fleet.bench.now);
+            fleet.bench.finish(&grant);
+        }
+    }
+    assert!(waits.iter().all(|wait| wait.as_secs() < 5));
+    assert!(waits.len() > 1400, "{}", waits.len());
+}

@@ -79,7 +79,10 @@ impl Page {
 
 #[derive(Debug, Default)]
 pub(super) struct Pages {
-    /// Boxed, so that growing copies nothing and leaves no spare capacity to speak of.
+    #[expect(
+        clippy::vec_box,
+        reason = "growing copies no page, and leaves no room for unused ones"
+    )]
     pages: Vec<Box<Page>>,
     vacant: Vec<u32>,
     /// The pages with cells that are leaving.
@@ -108,7 +111,7 @@ impl Pages {
     /// Starts to load the page of `cell`, which may be any number.
     pub(super) fn prefetch(&self, cell: Cell) {
         if let Some(page) = self.pages.get(cell.page()) {
-            (0..=CELLS).step_by(8).for_each(|position| prefetch_index(&page.ids, position));
+            (0..=CELLS).step_by(8).for_each(|position| prefetch_index(&page.ids[..], position));
         }
     }
 

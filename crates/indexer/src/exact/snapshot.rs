@@ -98,11 +98,7 @@ fn locate_parents(runs: &Runs, segments: &[Segment]) -> HashMap<BlockHash, Optio
         lost.remove(hash);
     }
     if !lost.is_empty() {
-        let mut depths: Vec<u32> = lost.values().copied().collect();
-        depths.sort_unstable();
-        depths.dedup();
-        let found = runs.at_depths(&depths).filter(|(hash, _)| lost.contains_key(hash));
-        parents.extend(found.map(|(hash, place)| (hash, Some(place))));
+        parents.extend(runs.search(&lost).into_iter().map(|(hash, place)| (hash, Some(place))));
     }
     parents
 }

@@ -14,6 +14,8 @@ pub(super) const LOOKAHEAD: usize = 32;
 const ENTRIES: usize = 15;
 /// The mean entries in a bucket of a full table. Beyond it, overflow into neighbours is common.
 const FULL: usize = 12;
+/// A table up to this size stays in a core's own cache while it is built.
+const CACHED_BUCKETS: usize = 8192;
 /// Set in every entry, so that neither a vacancy nor a bucket's count looks like one.
 const OCCUPIED: u32 = 1 << 31;
 
@@ -111,6 +113,9 @@ impl Table {
     /// Enters `ids` for the cells from `first` on, for which it has [`room`](Self::room).
     pub(super) fn insert(&mut self, first: Cell, ids: &[EngineHash]) {
         let (buckets, coding) = (&mut self.buckets[..], self.coding.clone());
+        if buckets.len() > CACHED_BUCKETS {
+            ids.iter().for_each(|&id| prefetch_index(&*buckets, coding.locate(id, buckets).0));
+        }
         for (&id, cell) in ids.iter().zip(first.0..) {
             let (at, tag) = coding.locate(id, buckets);
             push(buckets, at, tag | cell, |_| false);

@@ -13,6 +13,7 @@ mod spans;
 use std::hash::Hash;
 
 use foldhash::HashMap;
+use prefetch_index::prefetch_index;
 use warmlane_core::{BlockHash, Slot};
 
 use heads::Heads;
@@ -93,11 +94,29 @@ impl Runs {
         (run.parent(place.offset), run.depth(place.offset))
     }
 
-    /// Every stored hash that lies at one of `depths`, which are sorted. This visits every run.
-    pub(crate) fn at_depths(&self, depths: &[u32]) -> impl Iterator<Item = (BlockHash, Place)> {
-        self.runs.iter().flat_map(move |(&id, run)| {
-            run.at_depths(depths).map(move |(hash, offset)| (hash, Place { run: id, offset }))
-        })
+    /// Finds hashes without knowing what they follow, given the depth of each. This visits every run.
+    pub(crate) fn search(&self, wanted: &HashMap<BlockHash, u32>) -> Vec<(BlockHash, Place)> {
+        let mut depths: Vec<u32> = wanted.values().copied().collect();
+        depths.sort_unstable();
+        depths.dedup();
+
+        // Each hash is read only some time after it was asked for, as few will be in the CPU's cache.
+        let (mut found, mut asked) = (Vec::new(), Vec::new());
+        let mut read = |asked: &mut Vec<(&BlockHash, Place)>| {
+            let hits = asked.drain(..).filter(|(hash, _)| wanted.contains_key(hash));
+            found.extend(hits.map(|(&hash, place)| (hash, place)));
+        };
+        for (&id, run) in &self.runs {
+            run.at_depths(&depths).for_each(|(hash, offset)| {
+                prefetch_index(std::slice::from_ref(hash), 0);
+                asked.push((hash, Place { run: id, offset }));
+            });
+            if asked.len() > 4 * SMALL {
+                read(&mut asked);
+            }
+        }
+        read(&mut asked);
+        found
     }
 
     /// Adds `stretch` to what `holder` holds, and calls `again` for each place that it had already.

@@ -68,12 +68,12 @@ impl Run {
     }
 
     /// Its hashes that lie at one of `depths`, which are sorted, with their offsets.
-    pub(super) fn at_depths(&self, depths: &[u32]) -> impl Iterator<Item = (BlockHash, u16)> {
+    pub(super) fn at_depths(&self, depths: &[u32]) -> impl Iterator<Item = (&BlockHash, u16)> {
         self.pieces.iter().flat_map(move |piece| {
             let position = |offset| depths.partition_point(|&depth| depth < self.depth(offset));
             depths[position(piece.start)..position(piece.end())].iter().map(|depth| {
                 let offset = (depth - self.depth) as u16;
-                (piece.from(offset)[0], offset)
+                (&piece.from(offset)[0], offset)
             })
         })
     }

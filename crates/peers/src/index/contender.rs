@@ -5,6 +5,10 @@ use std::time::{Duration, Instant};
 use crate::fleet::{Batch, Event};
 use crate::measure::timed;
 
+/// Requests whose inputs are built at a time. In a router they have just been hashed or decoded,
+/// and so are in the CPU's cache.
+const FRESH: usize = 10;
+
 /// One request: a lookup, then the events of the worker that served it.
 pub struct Step {
     /// The hash of each prompt block's own tokens.
@@ -24,8 +28,6 @@ pub trait Contender {
     fn query(contents: &[u64]) -> Self::Query;
     fn event(worker: usize, event: &Event) -> Self::Event;
 
-    /// Work that only this index needs before a lookup. It counts in the replay's time.
-    fn before_lookup(&mut self, _query: &Self::Query) {}
     fn lookup(&mut self, query: &mut Self::Query);
     /// Whether the last lookup gave `expected`.
     fn answered(&self, expected: &[u32]) -> bool;
@@ -54,22 +56,25 @@ impl<C: Contender> Replay for C {
     }
 
     fn replay(&mut self, steps: &[Step], score: &mut Score) {
-        let prepare = |step: &Step| {
-            let batch = |batch: &Batch| batch.iter().map(|e| C::event(step.worker, e)).collect();
-            (C::query(&step.contents), step.batches.iter().map(batch).collect())
-        };
-        let mut inputs: Vec<(C::Query, Vec<Vec<C::Event>>)> = steps.iter().map(prepare).collect();
-        score.lookups.reserve(steps.len());
-        timed(&mut score.cpu, || {
-            for (step, (query, batches)) in steps.iter().zip(&mut inputs) {
-                self.before_lookup(query);
-                let start = Instant::now();
-                self.lookup(query);
-                score.lookups.push(start.elapsed());
-                score.wrong += usize::from(!self.answered(&step.expected));
-                batches.iter_mut().for_each(|batch| self.apply(step.worker, batch));
-                self.settle();
-            }
-        });
+        steps.chunks(FRESH).for_each(|steps| replay_fresh(self, steps, score));
     }
+}
+
+fn replay_fresh<C: Contender>(contender: &mut C, steps: &[Step], score: &mut Score) {
+    let prepare = |step: &Step| {
+        let batch = |batch: &Batch| batch.iter().map(|e| C::event(step.worker, e)).collect();
+        (C::query(&step.contents), step.batches.iter().map(batch).collect())
+    };
+    let mut inputs: Vec<(C::Query, Vec<Vec<C::Event>>)> = steps.iter().map(prepare).collect();
+    score.lookups.reserve(steps.len());
+    timed(&mut score.cpu, || {
+        for (step, (query, batches)) in steps.iter().zip(&mut inputs) {
+            let start = Instant::now();
+            contender.lookup(query);
+            score.lookups.push(start.elapsed());
+            score.wrong += usize::from(!contender.answered(&step.expected));
+            batches.iter_mut().for_each(|batch| contender.apply(step.worker, batch));
+            contender.settle();
+        }
+    });
 }

@@ -15,6 +15,7 @@ use churn::{Churn, Shape};
 const USUAL: Shape = Shape { workers: 64, prompt: 750, prompts_per_worker: 40 };
 
 pub fn check() -> Result<()> {
+    contention::measure(USUAL)?;
     table(
         "Ten times the size",
         &[
@@ -28,7 +29,7 @@ pub fn check() -> Result<()> {
     );
     for pair in [
         [6_250, 62_500].map(|prompt| Shape { workers: 8, prompt, prompts_per_worker: 8 }),
-        [410, 4096].map(|workers| Shape { workers, prompts_per_worker: 4, ..USUAL }),
+        [410, 4096].map(|workers| Shape { workers, prompts_per_worker: 17, ..USUAL }),
         [110, 1090].map(|prompts_per_worker| Shape { prompts_per_worker, ..USUAL }),
     ] {
         grow(pair)?;
@@ -40,7 +41,7 @@ pub fn check() -> Result<()> {
             restore(Shape { workers, prompts_per_worker, ..USUAL }, holes)?;
         }
     }
-    contention::measure(USUAL)
+    Ok(())
 }
 
 struct Trial {

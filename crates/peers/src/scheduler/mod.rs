@@ -5,7 +5,7 @@ mod warmlane;
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cpu_time::ProcessTime;
 use fastrand::Rng;
 
@@ -128,10 +128,8 @@ async fn race(workers: usize) -> Result<()> {
     let mut theirs = Lane::warm(dynamo::Dynamo::new(workers), workers).await?;
     let mut ours = Vec::new();
     for policy in ["linear", "latency"] {
-        match warmlane::Warmlane::new(policy, workers) {
-            Some(contender) => ours.push((policy, Lane::warm(contender, workers).await?)),
-            None => println!("| {workers} | `{policy}` | not run: no such policy | | |"),
-        }
+        let contender = warmlane::Warmlane::new(policy, workers).context("no such policy")?;
+        ours.push((policy, Lane::warm(contender, workers).await?));
     }
     for _ in 0..TURNS {
         theirs.run(ROUNDS_A_TURN).await?;

@@ -1,7 +1,7 @@
 //! Turns an OpenAI request into the token ids that the engine will see.
 //!
 //! A [`Tokenizer`] renders a chat with the model's own template, by the rules of the engine that
-//! will serve it, and hashes the tokens into a [`View`](warmlane_core::View). [`TextPrefix`] stands
+//! will serve it, and hashes the tokens into a [`View`]. [`TextPrefix`] stands
 //! in where there is no tokenizer, and [`locate`] finds a model's files.
 //!
 //! ```

@@ -32,6 +32,9 @@ pub fn nanos_each(time: Duration, count: usize) -> f64 {
 
 /// The median and 99th percentile in microseconds, as a table cell.
 pub fn percentiles(samples: &mut [Duration]) -> String {
+    if samples.is_empty() {
+        return String::new();
+    }
     samples.sort_unstable();
     let at = |percent: usize| micros(samples[samples.len() * percent / 100]);
     format!("{:.2} / {:.1}", at(50), at(99))

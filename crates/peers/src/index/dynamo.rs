@@ -15,10 +15,6 @@ use super::contender::Contender;
 use crate::fleet::Event;
 use crate::workload::Block;
 
-fn local_hashes(contents: &[u64]) -> Vec<LocalBlockHash> {
-    contents.iter().copied().map(LocalBlockHash).collect()
-}
-
 fn router_event(worker: usize, event: &Event) -> RouterEvent {
     let stored = |block: &Block| KvCacheStoredBlockData {
         block_hash: ExternalSequenceBlockHash(block.id),
@@ -38,35 +34,34 @@ fn router_event(worker: usize, event: &Event) -> RouterEvent {
     RouterEvent::new(worker as u64, KvCacheEvent { event_id: 0, data, dp_rank: 0 })
 }
 
-fn agree(answer: &OverlapScores, expected: &[u32]) -> bool {
-    let mut missing: u32 = expected.iter().sum();
-    for (worker, &score) in &answer.scores {
-        if expected[worker.worker_id as usize] != score {
-            return false;
-        }
-        missing -= score;
-    }
-    missing == 0
+/// What differs between the two.
+pub trait Tree {
+    const NAME: &str;
+
+    fn find(&self, query: &mut Vec<LocalBlockHash>) -> OverlapScores;
+    /// An event that it refuses shows as wrong answers.
+    fn apply(&mut self, event: RouterEvent);
+    fn settle(&self) {}
 }
 
-pub struct Radix {
-    tree: RadixTree,
+pub struct Dynamo<T> {
+    tree: T,
     answer: OverlapScores,
 }
 
-impl Radix {
-    pub fn new() -> Self {
-        Self { tree: RadixTree::new(), answer: OverlapScores::new() }
+impl<T> Dynamo<T> {
+    pub fn new(tree: T) -> Self {
+        Self { tree, answer: OverlapScores::new() }
     }
 }
 
-impl Contender for Radix {
-    const NAME: &str = "Dynamo, one thread";
+impl<T: Tree> Contender for Dynamo<T> {
+    const NAME: &str = T::NAME;
     type Query = Vec<LocalBlockHash>;
     type Event = RouterEvent;
 
     fn query(contents: &[u64]) -> Self::Query {
-        local_hashes(contents)
+        contents.iter().copied().map(LocalBlockHash).collect()
     }
 
     fn event(worker: usize, event: &Event) -> RouterEvent {
@@ -74,23 +69,44 @@ impl Contender for Radix {
     }
 
     fn lookup(&mut self, query: &mut Self::Query) {
-        self.answer = self.tree.find_matches(std::mem::take(query), false);
+        self.answer = self.tree.find(query);
     }
 
     fn answered(&self, expected: &[u32]) -> bool {
-        agree(&self.answer, expected)
+        let mut missing: u32 = expected.iter().sum();
+        for (worker, &score) in &self.answer.scores {
+            if expected[worker.worker_id as usize] != score {
+                return false;
+            }
+            missing -= score;
+        }
+        missing == 0
     }
 
     fn apply(&mut self, _: usize, batch: &mut Vec<RouterEvent>) {
-        // An event that it refuses shows as wrong answers.
-        batch.drain(..).for_each(|event| _ = self.tree.apply_event(event));
+        batch.drain(..).for_each(|event| self.tree.apply(event));
+    }
+
+    fn settle(&mut self) {
+        self.tree.settle();
+    }
+}
+
+impl Tree for RadixTree {
+    const NAME: &str = "Dynamo, one thread";
+
+    fn find(&self, query: &mut Vec<LocalBlockHash>) -> OverlapScores {
+        self.find_matches(std::mem::take(query), false)
+    }
+
+    fn apply(&mut self, event: RouterEvent) {
+        _ = self.apply_event(event);
     }
 }
 
 pub struct Concurrent {
     pool: ThreadPoolIndexer<ConcurrentRadixTreeCompressed>,
     runtime: Runtime,
-    answer: OverlapScores,
 }
 
 impl Concurrent {
@@ -98,39 +114,22 @@ impl Concurrent {
         // More writer threads would add CPU time, not save any.
         let pool =
             ThreadPoolIndexer::new(ConcurrentRadixTreeCompressed::new(), 1, block_size as u32);
-        let runtime = Builder::new_current_thread().build()?;
-        Ok(Self { pool, runtime, answer: OverlapScores::new() })
+        Ok(Self { pool, runtime: Builder::new_current_thread().build()? })
     }
 }
 
-impl Contender for Concurrent {
+impl Tree for Concurrent {
     const NAME: &str = "Dynamo, concurrent";
-    type Query = Vec<LocalBlockHash>;
-    type Event = RouterEvent;
 
-    fn query(contents: &[u64]) -> Self::Query {
-        local_hashes(contents)
+    fn find(&self, query: &mut Vec<LocalBlockHash>) -> OverlapScores {
+        self.pool.backend().find_matches(query, false)
     }
 
-    fn event(worker: usize, event: &Event) -> RouterEvent {
-        router_event(worker, event)
+    fn apply(&mut self, event: RouterEvent) {
+        self.pool.enqueue_event(event).expect("its writer is running");
     }
 
-    fn lookup(&mut self, query: &mut Self::Query) {
-        self.answer = self.pool.backend().find_matches(query, false);
-    }
-
-    fn answered(&self, expected: &[u32]) -> bool {
-        agree(&self.answer, expected)
-    }
-
-    fn apply(&mut self, _: usize, batch: &mut Vec<RouterEvent>) {
-        for event in batch.drain(..) {
-            self.pool.enqueue_event(event).expect("its writer is running");
-        }
-    }
-
-    fn settle(&mut self) {
+    fn settle(&self) {
         self.runtime.block_on(self.pool.flush_and_wait()).expect("its writer is running");
     }
 }

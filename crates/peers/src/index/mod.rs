@@ -7,11 +7,13 @@ mod kv;
 mod warmlane;
 
 use anyhow::{Result, ensure};
+use dynamo_kv_router::RadixTree;
 
 use crate::fleet::{Fleet, Removals};
 use crate::measure::{percentiles, table, weigh};
 use crate::workload::Request;
 use contender::{Replay, Score, Step};
+use dynamo::{Concurrent, Dynamo};
 
 /// Requests in one contender's turn: enough that warming the CPU's caches is a small part of it.
 const TURN: usize = 500;
@@ -63,8 +65,8 @@ fn replay(requests: &[Request], scenario: Scenario) -> Result<()> {
     let contenders: [Box<dyn Replay>; 4] = [
         Box::new(warmlane::Warmlane::new()),
         Box::new(kv::KvIndex::new(workers)?),
-        Box::new(dynamo::Radix::new()),
-        Box::new(dynamo::Concurrent::new(block_size)?),
+        Box::new(Dynamo::new(RadixTree::new())),
+        Box::new(Dynamo::new(Concurrent::new(block_size)?)),
     ];
     let mut entries = contenders.map(|contender| (contender, Score::default()));
     let mut router = Router::new(scenario);

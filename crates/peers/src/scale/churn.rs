@@ -23,7 +23,8 @@ pub struct Shape {
 #[derive(Clone)]
 pub struct Churn {
     pub shape: Shape,
-    served: usize,
+    /// Prompts so far.
+    pub served: usize,
     rng: Rng,
 }
 

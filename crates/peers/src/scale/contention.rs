@@ -1,9 +1,12 @@
 //! How long a lookup takes, waiting for the lock included, while another thread writes.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use core_affinity::{get_core_ids, set_for_current};
+use cpu_time::ThreadTime;
 use parking_lot::{Mutex, MutexGuard};
 use warmlane_indexer::{CacheIndex, Overlaps, RunIndex};
 
@@ -11,16 +14,32 @@ use super::churn::{Churn, SYSTEM_BLOCKS, Shape};
 use crate::measure::{percentiles, table};
 
 const LENGTH: Duration = Duration::from_secs(1);
-/// Between lookups: 20,000 requests a second.
+/// Between lookups: up to 20,000 requests a second.
 const PAUSE: Duration = Duration::from_micros(50);
 
 type Unlock = fn(MutexGuard<'_, RunIndex>);
 
+struct Shared {
+    index: Mutex<RunIndex>,
+    /// How far the writer has got, so that the reader can ask for prompts that are cached.
+    served: AtomicUsize,
+    done: AtomicBool,
+}
+
 pub fn measure(shape: Shape) -> Result<()> {
     table(
         "Lookups beside a writer, in wall time on two cores",
-        &["Writer", "Million blocks written a second", "Lookup p50 / p99, µs"],
+        &[
+            "Writer",
+            "Million blocks written a second",
+            "Lookup p50 / p99, µs",
+            "Lock held p50 / p99, CPU µs",
+        ],
     );
+    let [first, second, ..] = get_core_ids().unwrap_or_default()[..] else {
+        println!("| not run: this needs two cores | | | |");
+        return Ok(());
+    };
     let writers: [(&str, Option<Unlock>); 3] = [
         ("none", None),
         ("flat out", Some(|guard| drop(guard))),
@@ -28,51 +47,68 @@ pub fn measure(shape: Shape) -> Result<()> {
     ];
     for (name, unlock) in writers {
         let (churn, index) = Churn::filled(shape);
-        let (index, done) = (Mutex::new(index), AtomicBool::new(false));
-        let (written, waits) = std::thread::scope(|scope| {
-            let writer = scope.spawn(|| unlock.map_or(0, |how| write(&index, &churn, how, &done)));
-            let waits = read(&index, churn.clone());
-            done.store(true, Ordering::Relaxed);
-            (writer.join().expect("the writer does not panic"), waits)
+        let shared =
+            Shared { index: index.into(), served: churn.served.into(), done: false.into() };
+        // On one core the threads would take turns, and that would measure the kernel's time slice.
+        let ((written, mut holds), waits) = std::thread::scope(|scope| {
+            let writer = scope.spawn(|| {
+                set_for_current(first);
+                unlock.map(|unlock| shared.write(churn.clone(), unlock)).unwrap_or_default()
+            });
+            let reader = scope.spawn(|| {
+                set_for_current(second);
+                shared.read(churn.clone())
+            });
+            let waits = reader.join();
+            shared.done.store(true, Relaxed);
+            (writer.join().expect("the writer failed"), waits.expect("the reader failed"))
         });
         let rate = written as f64 / LENGTH.as_secs_f64() / 1e6;
-        println!("| {name} | {rate:.0} | {} |", percentiles(&mut waits?));
+        println!(
+            "| {name} | {rate:.0} | {} | {} |",
+            percentiles(&mut waits?),
+            percentiles(&mut holds)
+        );
     }
     Ok(())
 }
 
-/// Makes up a batch, applies it, and starts on the next. Returns the blocks stored and removed.
-fn write(index: &Mutex<RunIndex>, churn: &Churn, unlock: Unlock, done: &AtomicBool) -> usize {
-    let (mut churn, mut written) = (churn.clone(), 0);
-    while !done.load(Ordering::Relaxed) {
-        let (slot, events) = churn.next_batch();
-        let mut guard = index.lock();
-        let applied = guard.apply(slot, &events);
-        unlock(guard);
-        written += applied.stored + applied.removed;
-    }
-    written
-}
-
-fn read(index: &Mutex<RunIndex>, mut churn: Churn) -> Result<Vec<Duration>> {
-    let (mut waits, mut overlaps, began) = (Vec::new(), Overlaps::default(), Instant::now());
-    while began.elapsed() < LENGTH {
-        let (slot, hashes) = churn.some_cached_prompt();
-        let start = Instant::now();
-        index.lock().lookup(&hashes, &mut overlaps);
-        waits.push(start.elapsed());
-
-        // The writer may have evicted the prompt by now, but only as a whole.
-        let is_right = |(worker, &blocks): (usize, &u32)| {
-            blocks as usize == SYSTEM_BLOCKS
-                || (worker, blocks as usize) == (slot.index(), hashes.len())
-        };
-        let answer = overlaps.device();
-        ensure!(answer.len() == churn.shape.workers, "a lookup left workers out");
-        ensure!(answer.iter().enumerate().all(is_right), "a wrong answer beside the writer");
-        while start.elapsed() < PAUSE {
-            std::hint::spin_loop();
+impl Shared {
+    /// Makes up a batch, applies it, and starts on the next. Returns the blocks stored and removed,
+    /// and the CPU time of each batch, which other processes cannot stretch as they do the waits.
+    fn write(&self, mut churn: Churn, unlock: Unlock) -> (usize, Vec<Duration>) {
+        let (mut written, mut holds) = (0, Vec::new());
+        while !self.done.load(Relaxed) {
+            let (slot, events) = churn.next_batch();
+            let mut index = self.index.lock();
+            let start = ThreadTime::now();
+            let applied = index.apply(slot, &events);
+            holds.push(start.elapsed());
+            unlock(index);
+            self.served.store(churn.served, Relaxed);
+            written += applied.stored + applied.removed;
         }
+        (written, holds)
     }
-    Ok(waits)
+
+    fn read(&self, mut churn: Churn) -> Result<Vec<Duration>> {
+        let (mut waits, mut overlaps, began) = (Vec::new(), Overlaps::default(), Instant::now());
+        while began.elapsed() < LENGTH {
+            churn.served = self.served.load(Relaxed);
+            let (slot, hashes) = churn.some_cached_prompt();
+            let start = Instant::now();
+            self.index.lock().lookup(&hashes, &mut overlaps);
+            waits.push(start.elapsed());
+
+            // The writer may have evicted the prompt by now, but only as a whole.
+            let mut expected = vec![SYSTEM_BLOCKS as u32; churn.shape.workers];
+            let evicted = overlaps.device() == expected;
+            expected[slot.index()] = hashes.len() as u32;
+            ensure!(evicted || overlaps.device() == expected, "a wrong answer beside the writer");
+            while start.elapsed() < PAUSE {
+                std::hint::spin_loop();
+            }
+        }
+        Ok(waits)
+    }
 }

@@ -1,5 +1,136 @@
-//! `cargo xtask e2e NAME`: the release binary in front of real engines, too slow for every CI run.
+//! `cargo xtask e2e NAME`: the release binary as its users run it, with real outside programs.
 
-use crate::Task;
+mod install;
+mod tools;
 
-pub(crate) const ALL: &[Task] = &[];
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use self::tools::Tools;
+use crate::process::{self, Supervised};
+use crate::workspace::Workspace;
+use crate::{Task, all_of, named};
+
+pub(crate) const ALL: &[Task] = &[
+    ("scripts", scripts),
+    ("openai", openai),
+    ("page", page),
+    ("metrics", metrics),
+    ("replicas", |workspace, arguments| rig(workspace, "replicas", arguments)),
+    ("restart", |workspace, arguments| rig(workspace, "restart", arguments)),
+    ("bodies", |workspace, arguments| rig(workspace, "bodies", arguments)),
+    ("soak", |workspace, arguments| rig(workspace, "soak", arguments)),
+    ("vllm", vllm),
+    ("llamacpp", llamacpp),
+    ("aiperf", aiperf),
+    ("install", install::run),
+];
+
+/// Lints and type-checks the project's Python and JavaScript.
+fn scripts(workspace: &Workspace, _: &[&str]) -> Result<()> {
+    let (tools, files) = (Tools::new(workspace)?, workspace.files("py")?);
+    let python = tools.python()?;
+    let check = |words: &[&str]| {
+        let mut command = Command::new(&python);
+        process::run(command.arg("-m").args(words).args(&files).current_dir(tools.scripts()))
+    };
+    let mut steps = vec![
+        ("ruff check", check(&["ruff", "check", "--config", "ruff.toml"])),
+        ("ruff format", check(&["ruff", "format", "--check", "--config", "ruff.toml"])),
+        ("mypy", check(&["mypy", "--strict"])),
+    ];
+    let js = tools.scripts().join("js");
+    if js.exists() {
+        tools::require("npm", "Node.js")?;
+        let npm = |words: &[&str]| process::run(Command::new("npm").args(words).current_dir(&js));
+        steps.push(("npm run lint", npm(&["ci"]).and_then(|()| npm(&["run", "lint"]))));
+    }
+    all_of(steps)
+}
+
+fn openai(workspace: &Workspace, _: &[&str]) -> Result<()> {
+    supervise(Tools::new(workspace)?.script("openai_client.py")?.arg(warmlane(workspace)?))
+}
+
+fn page(workspace: &Workspace, arguments: &[&str]) -> Result<()> {
+    tools::require("chromium", "Debian's chromium")?;
+    let tools = Tools::new(workspace)?;
+    let screenshots = arguments.first().map_or_else(|| tools.folder("page"), PathBuf::from);
+    fs::create_dir_all(&screenshots)?;
+    supervise(tools.script("page.py")?.arg(warmlane(workspace)?).arg(screenshots))
+}
+
+fn metrics(workspace: &Workspace, _: &[&str]) -> Result<()> {
+    tools::require("promtool", "Prometheus")?;
+    supervise(Tools::new(workspace)?.script("metrics.py")?.arg(warmlane(workspace)?))
+}
+
+/// Runs the named parts, or all three.
+fn vllm(workspace: &Workspace, parts: &[&str]) -> Result<()> {
+    const PARTS: &[&str] = &["chats", "recovery", "parity"];
+    let parts = if parts.is_empty() { PARTS } else { parts };
+    parts.iter().try_for_each(|part| named(PARTS, part, |name| name).map(drop))?;
+    let (tools, binary) = (Tools::new(workspace)?, warmlane(workspace)?);
+    let folder = tools.vllm()?;
+    let run = |part: &str| {
+        let mut script = tools.script("live_vllm.py")?;
+        script.arg(&binary).arg(&folder).arg(part);
+        if part == "parity" {
+            script.arg(build(workspace, &["-p", "warmlane-prompt", "--example", "parity"])?);
+        }
+        supervise(&mut script)
+    };
+    all_of(parts.iter().map(|part| (*part, run(part))))
+}
+
+fn llamacpp(workspace: &Workspace, _: &[&str]) -> Result<()> {
+    let tools = Tools::new(workspace)?;
+    supervise(tools.script("live_llamacpp.py")?.arg(warmlane(workspace)?).arg(tools.llamacpp()?))
+}
+
+fn aiperf(workspace: &Workspace, arguments: &[&str]) -> Result<()> {
+    let [trace, rest @ ..] = arguments else {
+        bail!("CANNOT RUN: give the path of a trace in Mooncake's format: aiperf TRACE [REQUESTS]");
+    };
+    ensure!(fs::exists(trace)?, "CANNOT RUN: there is no file {trace}");
+    let tools = Tools::new(workspace)?;
+    let mut script = tools.script("aiperf_trace.py")?;
+    supervise(script.arg(warmlane(workspace)?).arg(tools.aiperf()?).arg(trace).args(rest))
+}
+
+/// Runs a program of `xtask/rig` on the release binary.
+pub(crate) fn rig(workspace: &Workspace, name: &str, arguments: &[&str]) -> Result<()> {
+    let binary = warmlane(workspace)?;
+    let program = build(workspace, &["--release", "-p", "warmlane-rig", "--bin", name])?;
+    supervise(Command::new(program).arg(binary).args(arguments))
+}
+
+/// The binary under test: the one that `WARMLANE_E2E_BINARY` names, or a release build.
+fn warmlane(workspace: &Workspace) -> Result<PathBuf> {
+    match env::var_os("WARMLANE_E2E_BINARY") {
+        Some(path) => Ok(std::path::absolute(path)?),
+        None => build(workspace, &["--release", "-p", "warmlane", "--bin", "warmlane"]),
+    }
+}
+
+/// Builds the one program that `selection` names, and gives its path.
+fn build(workspace: &Workspace, selection: &[&str]) -> Result<PathBuf> {
+    let mut cargo = workspace.cargo(&["build", "--message-format", "json-render-diagnostics"]);
+    let messages = process::output(cargo.args(selection))?;
+    let executable =
+        |line| Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.into());
+    messages.lines().rev().find_map(executable).context("cargo built no program")
+}
+
+/// Runs a check, and ends all that it started, however it ends itself.
+fn supervise(check: &mut Command) -> Result<()> {
+    // The router would take these for settings of its own.
+    check.env_remove("WARMLANE_E2E_BINARY").env_remove("WARMLANE_E2E_CACHE");
+    let status = Supervised::start(check)?.wait()?;
+    ensure!(status.success(), "the check ended with {status}");
+    Ok(())
+}

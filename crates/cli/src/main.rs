@@ -3,6 +3,7 @@
 mod config;
 mod demo;
 mod doctor;
+mod explain;
 mod logging;
 mod replay;
 mod router;
@@ -28,6 +29,8 @@ enum Command {
     /// Test each worker, and say what would keep cache routing from working
     #[command(after_help = config::HELP)]
     Doctor(Settings),
+    /// Say why requests went where they did, from JSON logs
+    Explain(explain::Args),
     /// Compare round-robin with the default policy, on simulated engines
     Demo(demo::Args),
     /// Replay a trace on virtual time, and compare policies on it
@@ -56,6 +59,7 @@ fn run() -> anyhow::Result<ExitCode> {
     match Command::from_arg_matches(&matches)? {
         Command::Serve(_) => serve::run(&sources())?,
         Command::Doctor(_) => return doctor::run(&sources()),
+        Command::Explain(args) => explain::run(&args)?,
         Command::Demo(args) => demo::run(&args)?,
         Command::Replay(args) => replay::run(args)?,
         Command::SimEngine(args) => block_on(None, sim_engine::run(args))?,

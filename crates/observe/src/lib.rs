@@ -1,7 +1,8 @@
 //! What the router did and why: log rows, a store of recent decisions, and metrics.
 //!
 //! The routing host reports to an [`Observer`]. [`Recorder`] is the one that the router uses; it
-//! writes each decision to the log, keeps it for the admin API, and counts it.
+//! writes each decision to the log, keeps it for the admin API, and counts it. [`logs`] reads
+//! the log back.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -23,6 +24,7 @@
 //! ```
 
 mod json;
+pub mod logs;
 mod metrics;
 mod observer;
 mod recorder;

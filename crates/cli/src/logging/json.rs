@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 use tracing::field::{Field, Visit};
-use tracing::span::{Attributes, Id};
+use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
@@ -83,6 +83,16 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for JsonLayer {
         fields.add("span", attributes.metadata().name());
         attributes.record(&mut fields);
         context.span(id).inspect(|span| span.extensions_mut().insert(fields));
+    }
+
+    fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
+        let Some(span) = context.span(id) else { return };
+        let mut fields = Fields::default();
+        values.record(&mut fields);
+        if let Some(earlier) = span.extensions_mut().get_mut::<Fields>() {
+            fields.inherit(earlier);
+            *earlier = fields;
+        }
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {

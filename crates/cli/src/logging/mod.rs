@@ -1,6 +1,8 @@
 //! The log: text for people, or one flat JSON object a line.
 
 mod json;
+#[cfg(feature = "otlp")]
+mod otlp;
 mod writer;
 
 use std::io::{self, IsTerminal, Write};
@@ -23,6 +25,10 @@ pub(crate) fn to_stderr(format: LogFormat, default: LevelFilter) -> anyhow::Resu
         "" => Targets::new().with_default(default),
         given => given.parse().with_context(|| format!("RUST_LOG={given} cannot be read"))?,
     };
+    // The NATS client logs every retry, and payloads too. The router gives its own warning.
+    let names_nats = levels.iter().any(|(target, _)| target.starts_with("async_nats"));
+    let levels =
+        if names_nats { levels } else { levels.with_target("async_nats", LevelFilter::OFF) };
     let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     start(io::stderr(), format, levels, colour)
 }
@@ -35,11 +41,16 @@ pub(crate) fn decisions_to(file: std::fs::File) -> anyhow::Result<()> {
 
 /// What joins requests to their callers' traces, if spans are exported.
 pub(crate) fn trace_context() -> Option<Box<warmlane_frontend::TraceContext>> {
+    #[cfg(feature = "otlp")]
+    return otlp::trace_context();
+    #[cfg(not(feature = "otlp"))]
     None
 }
 
 /// Writes out what is still buffered.
 pub(crate) fn flush() {
+    #[cfg(feature = "otlp")]
+    otlp::flush();
     WRITER.get().inspect(|writer| writer.flush_now());
 }
 
@@ -52,10 +63,37 @@ fn start(
     let writer = LogWriter::spawn(Box::new(sink)).context("cannot start the log's thread")?;
     let writer = *WRITER.get_or_init(|| writer);
     let text = tracing_subscriber::fmt::layer().with_ansi(colour).with_writer(move || writer);
-    tracing_subscriber::registry()
+    let log = tracing_subscriber::registry()
         .with((format == LogFormat::Text).then_some(text))
-        .with((format == LogFormat::Json).then_some(JsonLayer::new(writer)))
-        .with(levels)
-        .try_init()
-        .context("cannot start the log")
+        .with((format == LogFormat::Json).then_some(JsonLayer::new(writer)));
+    let collector = collector();
+    #[cfg(feature = "otlp")]
+    let (log, levels) = match &collector {
+        None => (log.with(None), levels),
+        Some(endpoint) => {
+            let spans = otlp::start(endpoint).context("cannot export spans as OTEL_* says")?;
+            (log.with(Some(spans)), levels.with_target(otlp::SPAN_TARGET, LevelFilter::INFO))
+        }
+    };
+    log.with(levels).try_init().context("cannot start the log")?;
+    if collector.is_some() && !cfg!(feature = "otlp") {
+        tracing::warn!(
+            "OTEL_EXPORTER_OTLP_ENDPOINT is set, but no spans are exported: \
+             this binary was built without `--features otlp`"
+        );
+    }
+    Ok(())
+}
+
+/// Where the environment says to send spans, if anywhere.
+fn collector() -> Option<String> {
+    let is = |name, value| std::env::var(name).is_ok_and(|it| it.eq_ignore_ascii_case(value));
+    let is_off = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
+    exporter_setting("ENDPOINT").filter(|_| !is_off)
+}
+
+/// An OTLP exporter's setting. The one for traces beats the general one.
+fn exporter_setting(name: &str) -> Option<String> {
+    let names = ["TRACES_", ""].map(|signal| format!("OTEL_EXPORTER_OTLP_{signal}{name}"));
+    names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
 }

@@ -1,0 +1,171 @@
+//! Exports each request's span over OTLP, as the standard `OTEL_*` variables say.
+
+use std::fmt;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anyhow::{Context as _, ensure};
+use http::{HeaderMap, Request, Response};
+use hyper_rustls::HttpsConnectorBuilder;
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
+use opentelemetry::{Context, KeyValue};
+use opentelemetry_http::hyper::HyperClient;
+use opentelemetry_http::{Bytes, HeaderExtractor, HeaderInjector, HttpClient, HttpError};
+use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::SdkTracerProvider;
+use tokio::runtime::{Builder, Runtime};
+use tracing::field::{Field, Visit};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::{Layer, Registry, layer};
+use warmlane_frontend::TraceContext;
+
+use super::exporter_setting;
+
+/// The target of the request's span.
+pub(super) const SPAN_TARGET: &str = "warmlane_frontend::identity";
+const DEFAULT_TIMEOUT_MS: u64 = 10_000;
+
+static PROVIDER: OnceLock<SdkTracerProvider> = OnceLock::new();
+
+/// Starts the exporter, which gives the layer that feeds it.
+pub(super) fn start(endpoint: &str) -> anyhow::Result<RowsAsEvents> {
+    let protocol = exporter_setting("PROTOCOL").unwrap_or_else(|| "http/protobuf".to_owned());
+    ensure!(
+        protocol == "http/protobuf",
+        "the protocol is {protocol}; only http/protobuf is spoken"
+    );
+    let is_https = endpoint.starts_with("https://");
+    ensure!(is_https || endpoint.starts_with("http://"), "the endpoint needs http:// or https://");
+
+    let timeout =
+        exporter_setting("TIMEOUT").map_or(Ok(DEFAULT_TIMEOUT_MS), |millis| millis.parse());
+    let timeout = Duration::from_millis(timeout.context("the timeout must be in milliseconds")?);
+    let client: Box<dyn HttpClient> = if is_https {
+        let tls = HttpsConnectorBuilder::new().with_native_roots()?;
+        Box::new(HyperClient::new(tls.https_only().enable_http1().build(), timeout, None))
+    } else {
+        Box::new(HyperClient::with_default_connector(timeout, None))
+    };
+    let runtime =
+        Builder::new_multi_thread().worker_threads(1).thread_name("otlp").enable_all().build()?;
+    let client = OwnRuntime { runtime: Box::leak(Box::new(runtime)), client };
+    let exporter = SpanExporter::builder().with_http().with_http_client(client).build()?;
+
+    let mut resource = Resource::builder();
+    let service = Resource::builder().build().get(&"service.name".into());
+    if service.is_none_or(|name| name.as_str().starts_with("unknown_service")) {
+        resource = resource.with_service_name("warmlane");
+    }
+    let provider = SdkTracerProvider::builder().with_resource(resource.build());
+    PROVIDER.get_or_init(|| provider.with_batch_exporter(exporter).build());
+    Ok(RowsAsEvents)
+}
+
+/// Begins a child of the client's span, and names it in the headers that go to the engine.
+pub(super) fn trace_context() -> Option<Box<TraceContext>> {
+    let (tracer, w3c) = (PROVIDER.get()?.tracer("warmlane"), TraceContextPropagator::new());
+    Some(Box::new(move |span: &tracing::Span, headers: &mut HeaderMap| {
+        let parent = w3c.extract_with_context(&Context::new(), &HeaderExtractor(headers));
+        let id = headers.get("x-request-id").map(|id| String::from_utf8_lossy(id.as_bytes()));
+        let own = tracer
+            .span_builder("request")
+            .with_kind(SpanKind::Server)
+            .with_attributes(id.map(|id| KeyValue::new("request_id", id.into_owned())))
+            .start_with_context(&tracer, &parent);
+        let context = parent.with_span(own);
+        w3c.inject_context(&context, &mut HeaderInjector(headers));
+        if headers.get("tracestate").is_some_and(|state| state.is_empty()) {
+            headers.remove("tracestate");
+        }
+        if !parent.has_active_span() {
+            span.record("trace_id", context.span().span_context().trace_id().to_string());
+        }
+        // The exported span ends when this one closes and drops it.
+        span.with_subscriber(|(id, dispatch)| {
+            let span = dispatch.downcast_ref::<Registry>().and_then(|registry| registry.span(id));
+            span.inspect(|span| span.extensions_mut().insert(context));
+        });
+    }))
+}
+
+/// Sends the spans that are still buffered, waiting five seconds at most.
+pub(super) fn flush() {
+    if let Some(Err(error)) = PROVIDER.get().map(SdkTracerProvider::shutdown) {
+        tracing::warn!("the last spans may not have been exported: {error}");
+    }
+}
+
+/// Adds a request's log rows, from INFO up, to its exported span.
+pub(super) struct RowsAsEvents;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for RowsAsEvents {
+    fn on_event(&self, event: &Event<'_>, context: layer::Context<'_, S>) {
+        if *event.metadata().level() > Level::INFO {
+            return;
+        }
+        let Some(span) = context.event_span(event) else { return };
+        let Some(exported) = span.extensions().get::<Context>().cloned() else { return };
+        let (exported, mut row) = (exported.span(), Row::default());
+        if !exported.is_recording() {
+            return;
+        }
+        event.record(&mut row);
+        if row.message == "finished" {
+            let outcome = row.fields.iter().find(|field| field.key.as_str() == "outcome");
+            if let Some(outcome) = outcome.map(|field| field.value.to_string())
+                && matches!(&*outcome, "failed" | "rejected")
+            {
+                exported.set_status(Status::error(outcome));
+            }
+            exported.set_attributes(row.fields);
+        } else {
+            exported.add_event(row.message, row.fields);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Row {
+    message: String,
+    fields: Vec<KeyValue>,
+}
+
+impl Visit for Row {
+    fn record_f64(&mut self, field: &Field, value: f64) {
+        self.fields.push(KeyValue::new(field.name(), value));
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.fields.push(KeyValue::new(field.name(), i64::try_from(value).unwrap_or(i64::MAX)));
+    }
+
+    fn record_str(&mut self, field: &Field, value: &str) {
+        match field.name() {
+            "message" => value.clone_into(&mut self.message),
+            "request_id" => {}
+            name => self.fields.push(KeyValue::new(name, value.to_owned())),
+        }
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        self.record_str(field, &format!("{value:?}"));
+    }
+}
+
+/// The exporter calls from a plain thread, and still has to after the router's runtime has gone.
+#[derive(Debug)]
+struct OwnRuntime {
+    runtime: &'static Runtime,
+    client: Box<dyn HttpClient>,
+}
+
+#[async_trait::async_trait]
+impl HttpClient for OwnRuntime {
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        self.runtime.block_on(self.client.send_bytes(request))
+    }
+}

@@ -65,7 +65,7 @@ fn replay_fresh<C: Contender>(contender: &mut C, steps: &[Step], score: &mut Sco
         let batch = |batch: &Batch| batch.iter().map(|e| C::event(step.worker, e)).collect();
         (C::query(&step.contents), step.batches.iter().map(batch).collect())
     };
-    let mut inputs: Vec<(C::Query, Vec<Vec<C::Event>>)> = steps.iter().map(prepare).collect();
+    let mut inputs: Vec<(_, Vec<_>)> = steps.iter().map(prepare).collect();
     score.lookups.reserve(steps.len());
     timed(&mut score.cpu, || {
         for (step, (query, batches)) in steps.iter().zip(&mut inputs) {

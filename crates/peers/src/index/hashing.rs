@@ -10,6 +10,8 @@ use crate::measure::{micros, table, timed};
 const ROUNDS: u32 = 20;
 const PROMPTS: u32 = 200;
 
+type Hash<'a> = &'a dyn Fn(&[u32]);
+
 pub fn compare() {
     table(
         "Hashing a 12,000-token prompt, µs",
@@ -18,7 +20,7 @@ pub fn compare() {
     let tokens: Vec<u32> = (0..12_000).collect();
     for size in [16, 64] {
         let block_size = BlockSize::new(size).expect("not zero");
-        let contenders: [&dyn Fn(&[u32]); 3] = [
+        let contenders: [Hash; 3] = [
             &|tokens| _ = black_box(hash_blocks(tokens, block_size, Namespace::BASE)),
             &|tokens| {
                 _ = black_box(kv_index::compute_request_content_hashes(tokens, size as usize))

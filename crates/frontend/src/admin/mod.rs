@@ -2,6 +2,7 @@
 
 mod decisions;
 mod metrics;
+mod page;
 mod workers;
 
 use std::sync::Arc;
@@ -30,6 +31,7 @@ pub(crate) fn routes(frontend: Arc<Frontend>) -> Router {
         .route("/admin/decisions/{*request_id}", get(decisions::of_request))
         .route("/metrics", get(metrics::scrape))
         .route_layer(middleware::from_fn_with_state(frontend.clone(), need_token))
+        .merge(page::routes())
         .fallback(no_such_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(frontend.clone(), guard_browsers))

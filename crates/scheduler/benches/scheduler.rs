@@ -1,6 +1,6 @@
 //! A request's whole cost to the scheduler: select and book, first token, free.
 
-use std::future::Future;
+use std::cell::LazyCell;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
@@ -10,7 +10,7 @@ use warmlane_core::{
     PoolRole, Repeat, RequestId, Target, Tier, View,
 };
 use warmlane_scheduler::{
-    Ask, Member, Placement, PoolConfig, Schedule, Scheduler, Settings, policy_named,
+    Ask, Member, Placement, PoolConfig, Schedule, Scheduler, Seat, Settings, policy_named,
 };
 
 const LAYOUT: Layout = Layout::new(EngineKind::Vllm, BlockSize::DEFAULT);
@@ -45,32 +45,46 @@ fn start(scheduler: &Scheduler, ask: &Ask) -> Placement {
     placed
 }
 
+/// A pool in which each worker has cached two thirds of one conversation, and runs four others.
+struct Fixture {
+    scheduler: Scheduler,
+    asks: Vec<Ask>,
+    _running: Vec<Placement>,
+    _seats: Vec<Seat>,
+}
+
+impl Fixture {
+    fn new(policy: &str, workers: u32) -> Self {
+        let policy = policy_named(policy, &Settings::default()).expect("a built-in policy");
+        let scheduler = Scheduler::new(PoolConfig::new(PoolRole::Aggregated), policy);
+        let seat = |number| {
+            let mut member = Member::new(Target::new(format!("w{number}"), 0), LAYOUT);
+            member.capacity_tokens = Some(450_000);
+            let seat = scheduler.join(member);
+            seat.apply(&[stored(&conversation(number, 8000))]);
+            seat.set_available(true);
+            seat
+        };
+        let _seats = (0..workers).map(seat).collect();
+        let _running = (workers..workers * (1 + RUNNING_PER_WORKER))
+            .map(|number| start(&scheduler, &ask(&conversation(number, 2000))))
+            .collect();
+        let asks = (0..workers.min(64)).map(|number| ask(&conversation(number, 12_000))).collect();
+        Self { scheduler, asks, _running, _seats }
+    }
+}
+
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     let mut group = criterion.benchmark_group("select, book and free 12k tokens");
     for policy in ["linear", "latency"] {
         for workers in [8, 64, 1024, 4096] {
-            let named = policy_named(policy, &Settings::default()).expect("a built-in policy");
-            let scheduler = Scheduler::new(PoolConfig::new(PoolRole::Aggregated), named);
-            // Each worker has cached two thirds of one conversation, and runs four others.
-            let seat = |number| {
-                let mut member = Member::new(Target::new(format!("w{number}"), 0), LAYOUT);
-                member.capacity_tokens = Some(450_000);
-                let seat = scheduler.join(member);
-                seat.apply(&[stored(&conversation(number, 8000))]);
-                seat.set_available(true);
-                seat
-            };
-            let _seats: Vec<_> = (0..workers).map(seat).collect();
-            let _running: Vec<_> = (workers..workers * (1 + RUNNING_PER_WORKER))
-                .map(|number| start(&scheduler, &ask(&conversation(number, 2000))))
-                .collect();
-            let asks: Vec<_> =
-                (0..workers.min(64)).map(|n| ask(&conversation(n, 12_000))).collect();
-            let mut asks = asks.iter().cycle();
+            let fixture = LazyCell::new(|| Fixture::new(policy, workers));
             group.bench_function(BenchmarkId::new(policy, workers), |bencher| {
+                let Fixture { scheduler, asks, .. } = &*fixture;
+                let mut asks = asks.iter().cycle();
                 bencher
-                    .iter(|| asks.next().map(|ask| start(&scheduler, ask).booking.finish(Some(1))));
+                    .iter(|| asks.next().map(|ask| start(scheduler, ask).booking.finish(Some(1))));
             });
         }
     }

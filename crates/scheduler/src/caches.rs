@@ -25,8 +25,8 @@ pub(crate) struct Sighting {
     pub(crate) remembered: Overlaps,
     /// Held by running requests.
     pub(crate) running: Vec<u32>,
-    /// Held by finished requests whose events have not come.
-    pub(crate) lingering: Vec<u32>,
+    /// The most by any source, finished requests whose events have not come included.
+    pub(crate) expected: Vec<u32>,
 }
 
 /// What the pool believed of a prompt when it was booked, in blocks.
@@ -156,13 +156,15 @@ impl Caches {
         if self.remembering {
             self.approximate.lookup(hashes, &mut sighting.remembered);
         }
-        let walk = |ledger: &Ledger, blocks: &mut Vec<u32>| {
-            blocks.clear();
-            blocks.resize(self.slots.len(), 0);
-            ledger.shared(hashes, blocks);
-        };
-        walk(running, &mut sighting.running);
-        walk(&self.lingering_prompts, &mut sighting.lingering);
+        let Sighting { confirmed, remembered, running: in_flight, expected } = sighting;
+        in_flight.clear();
+        in_flight.resize(self.slots.len(), 0);
+        running.shared(hashes, in_flight);
+        expected.clone_from(in_flight);
+        self.lingering_prompts.shared(hashes, expected);
+        for source in [confirmed.device(), remembered.device()] {
+            expected.iter_mut().zip(source).for_each(|(most, &blocks)| *most = blocks.max(*most));
+        }
     }
 
     /// Notes that `slot` is being sent `view`, of which `sighting` is the latest.

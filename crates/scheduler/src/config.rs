@@ -86,7 +86,6 @@ impl QueueConfig {
             || self.busy_kv_fraction.is_some()
     }
 
-    #[inline]
     pub(crate) fn is_busy(&self, member: &Member, load: Load) -> bool {
         let full = |(fraction, capacity): (f64, u64)| {
             load.blocks * f64::from(member.block_size()) >= fraction * capacity as f64

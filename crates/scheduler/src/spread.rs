@@ -39,7 +39,8 @@ impl Spread {
     /// Gives each slot's part of the recent requests, where 1 is an even part among `members`.
     pub(crate) fn shares(&self, members: usize) -> impl Fn(Slot) -> f64 {
         let scale = members as f64 / self.total.max(1.0);
-        move |slot| self.weights[slot.index()] * scale
+        let weights = &*self.weights;
+        move |slot| weights[slot.index()] * scale
     }
 
     /// Counts a request. On a slow worker it counts for more.

@@ -109,7 +109,7 @@ impl Pool {
     /// Refuses the waiting requests that have no eligible member left.
     pub(super) fn refuse_stranded(&mut self) {
         let stranded =
-            |filter: &Filter| !available(&self.places).any(|(_, place)| admits(filter, place));
+            |filter: &Filter| !available(&self.places).any(|(_, place)| place.meets(filter));
         while let Some((ticket, waiter, _)) = self.queue.next(stranded, |_| true) {
             self.answers.push_back((ticket, Err(waiter.ask.stranded())));
             self.queue.remove(ticket);
@@ -148,7 +148,7 @@ impl Pool {
         }
         let one_is_ready = self.next_ready(now) == Some(now);
         self.queue.next(
-            |filter| open.iter().any(|place| admits(filter, place)),
+            |filter| open.iter().any(|place| place.meets(filter)),
             |hold| hold.is_over(now) || (one_is_ready && hold.needs_review(&self.pace, now)),
         )
     }
@@ -159,8 +159,4 @@ impl Pool {
         let draw = self.rng.f64();
         self.choose(ask, draw)
     }
-}
-
-fn admits(filter: &Filter, place: &Place) -> bool {
-    filter.admits(place.member.target.worker())
 }

@@ -1,11 +1,13 @@
 //! From a request and the pool's state to candidates, and from those to a decision.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use warmlane_core::{BlockHash, Decision, Fidelity, Layout, PoolRole, Slot, Tier, View};
-use warmlane_selector::{Candidate, Context, Filter, select};
+use warmlane_core::{BlockHash, Decision, Fidelity, Layout, PoolRole, Tier, View};
+use warmlane_selector::{Candidate, Context, select};
 
-use super::{Lineup, Pool, available};
+use super::Pool;
+use super::lineup::Entrant;
 use crate::caches::{Sighting, deliverable_tokens};
 use crate::{Ask, Refusal};
 
@@ -14,6 +16,8 @@ use crate::{Ask, Refusal};
 pub(super) struct Survey {
     /// By position in the lineup's layouts.
     sightings: Vec<Sighting>,
+    /// The entrants of one layout that the request may go to, when that is not all of them.
+    narrowed: Vec<Entrant>,
     /// In slot order.
     candidates: Vec<Candidate>,
     /// Whether any member is eligible, busy or not.
@@ -60,75 +64,95 @@ impl Pool {
 
     /// Lists the candidates for `ask`.
     pub(super) fn survey(&mut self, ask: &Ask, busy: Busy, now: Duration) {
-        let Lineup { layouts, available: members, .. } = self.lineup();
-        let (layouts, members, now) = (layouts.clone(), *members, now.as_secs_f64());
-        let share = self.spread.shares(members);
-        let filter = Some(ask.filter()).filter(|filter| !filter.admits_all());
-        let Survey { sightings, candidates, any_eligible, best_cached_tokens, fork } =
-            &mut self.survey;
-        sightings.resize_with(layouts.len(), Sighting::default);
+        let lineup = Arc::clone(self.lineup());
+        let filter = ask.filter();
+        let excludes_busy = busy == Busy::Excluded && self.config.queue.has_busy_limit();
+        let mut survey = std::mem::take(&mut self.survey);
+        let Survey { sightings, narrowed, candidates, any_eligible, best_cached_tokens, fork } =
+            &mut survey;
+        sightings.resize_with(lineup.layouts.len(), Sighting::default);
         candidates.clear();
         (*any_eligible, *best_cached_tokens, *fork) = (false, 0, None);
 
-        for (position, (&layout, sighting)) in layouts.iter().zip(sightings).enumerate() {
+        for ((&layout, all), sighting) in lineup.layouts.iter().zip(&lineup.entrants).zip(sightings)
+        {
             let view = view_for(ask, layout);
             self.caches.sight(view.hashes(), &self.ledger, sighting);
-            let size = layout.block_size().get();
-            let (prompt_blocks, mut best, mut holders) = (view.tokens().div_ceil(size), 0, 0);
-
-            for (slot, place) in available(&self.places) {
-                let admitted = |filter: &Filter| filter.admits(place.member.target.worker());
-                if place.layout != position || !filter.as_ref().is_none_or(admitted) {
-                    continue;
-                }
-                let (known, expected) = cached_blocks(sighting, slot);
-                holders = if expected > best { 1 } else { holders + u32::from(expected == best) };
-                best = best.max(expected);
-                let load = self.ledger.load(slot);
-                if busy == Busy::Excluded && self.config.queue.is_busy(&place.member, load) {
-                    continue;
-                }
-                // The slower tiers continue the confirmed prefix, part of which a guess may cover.
-                let device = if self.habits.predict { expected } else { known };
-                let tier = |tier| sighting.confirmed.get(slot, tier);
-                let through_host = tier(Tier::Device) + tier(Tier::Host);
-                let through_disk = (through_host + tier(Tier::Disk)).max(device);
-                let through_host = through_host.max(device);
-
-                let mut one = Candidate::new(slot, view.tokens());
-                one.device_tokens = device * size;
-                one.host_tokens = (through_host - device) * size;
-                one.disk_tokens = (through_disk - through_host) * size;
-                one.new_tokens =
-                    (prompt_blocks - sighting.running[slot.index()]).saturating_mul(size);
-                one.requests = load.requests;
-                one.prefill_tokens = load.prefill_tokens;
-                one.active_tokens = load.blocks * f64::from(size);
-                let capacity = place.member.capacity_tokens;
-                one.capacity_tokens = capacity.map_or(f64::INFINITY, |tokens| tokens as f64);
-                let outlook = self.pace.outlook(slot);
-                one.backlog_seconds = outlook.backlog(now);
-                one.slowness = outlook.slowness;
-                one.share = share(slot);
-                candidates.push(one);
+            let everyone = filter.admits_all() && !excludes_busy;
+            if !everyone {
+                let place = |one: &Entrant| self.place(one.slot);
+                let admitted =
+                    |one: &&Entrant| place(one).is_some_and(|place| place.meets(&filter));
+                narrowed.clear();
+                narrowed.extend(all.iter().filter(admitted));
             }
-            *any_eligible |= holders > 0;
+
+            let eligible = if everyone { all } else { &*narrowed };
+            let expected = || eligible.iter().map(|one| sighting.expected[one.slot.index()]);
+            let best = expected().max().unwrap_or(0);
+            *any_eligible |= !eligible.is_empty();
             if deliverable_tokens(&view, best) > *best_cached_tokens {
                 *best_cached_tokens = deliverable_tokens(&view, best);
+                let holders = expected().filter(|&blocks| blocks == best).count() as u32;
                 let (known, rest) =
                     view.hashes().split_at_checked(best as usize).unwrap_or_default();
                 *fork = known.last().filter(|_| !rest.is_empty()).map(|&last| (last, holders));
             }
+
+            if excludes_busy {
+                narrowed.retain(|one| {
+                    self.place(one.slot).is_some_and(|place| !self.is_busy(one.slot, place))
+                });
+            }
+            let open = if everyone { all } else { &*narrowed };
+            let first = candidates.len();
+            candidates.extend(self.describe(open, &view, sighting, lineup.available, now));
+            credit_slower_tiers(&mut candidates[first..], sighting, layout);
         }
-        if layouts.len() > 1 {
+        if lineup.layouts.len() > 1 {
             candidates.sort_unstable_by_key(|one| one.slot);
         }
+        self.survey = survey;
+    }
+
+    /// The candidates that `entrants` make, as far as their GPU caches go.
+    fn describe(
+        &self,
+        entrants: &[Entrant],
+        view: &View,
+        sighting: &Sighting,
+        members: usize,
+        now: Duration,
+    ) -> impl Iterator<Item = Candidate> {
+        let (tokens, size) = (view.tokens(), view.layout().block_size().get());
+        let (blocks, now, predict) =
+            (tokens.div_ceil(size), now.as_secs_f64(), self.habits.predict);
+        let (confirmed, remembered) = (sighting.confirmed.device(), sighting.remembered.device());
+        let (expected, running) = (&*sighting.expected, &*sighting.running);
+        let share = self.spread.shares(members);
+        entrants.iter().map(move |&Entrant { slot, capacity_tokens }| {
+            let held = |blocks: &[u32]| blocks.get(slot.index()).copied().unwrap_or(0);
+            let cached =
+                if predict { held(expected) } else { held(confirmed).max(held(remembered)) };
+            let (load, outlook) = (self.ledger.load(slot), self.pace.outlook(slot));
+            let mut one = Candidate::new(slot, tokens);
+            one.device_tokens = cached * size;
+            one.new_tokens = (blocks - held(running)).saturating_mul(size);
+            one.requests = load.requests;
+            one.prefill_tokens = load.prefill_tokens;
+            one.active_tokens = load.blocks * f64::from(size);
+            one.capacity_tokens = capacity_tokens;
+            one.backlog_seconds = outlook.backlog(now);
+            one.slowness = outlook.slowness;
+            one.share = share(slot);
+            one
+        })
     }
 
     /// Picks among the candidates of the last survey, which was for `ask`.
     pub(super) fn choose(&mut self, ask: &Ask, draw: f64) -> Option<Choice> {
-        let lineup = self.lineup();
-        let (roster, mut context) = (lineup.roster.clone(), Context::new(lineup.largest_block));
+        let lineup = Arc::clone(self.lineup());
+        let mut context = Context::new(lineup.largest_block);
         context.load_only = self.is_load_only(ask);
         context.cursor = self.cursor;
         context.timing = *self.pace.timing();
@@ -144,16 +168,13 @@ impl Pool {
         let (card, row) = select(&*self.policy, &context, candidates, draw)?;
         let slot = card.row(row).slot();
         let winner = candidates[candidates.binary_search_by_key(&slot, |one| one.slot).ok()?];
-        let place = self.place(slot)?;
-        let view = view_for(ask, place.member.layout);
-        let (_, expected) = cached_blocks(self.survey.sighting(place.layout), slot);
-        let decision =
-            Decision::new(ask.id.clone(), self.config.role, view.tokens(), card, row, roster)?
-                .with_cached_tokens(
-                    self.survey.best_cached_tokens,
-                    deliverable_tokens(&view, expected),
-                );
-        Some(Choice { decision, winner, layout: place.layout, view })
+        let view = view_for(ask, self.place(slot)?.member.layout);
+        let layout = lineup.layouts.iter().position(|&layout| layout == view.layout())?;
+        let chosen = deliverable_tokens(&view, self.survey.sighting(layout).expected[slot.index()]);
+        let (id, roster) = (ask.id.clone(), lineup.roster.clone());
+        let decision = Decision::new(id, self.config.role, view.tokens(), card, row, roster)?
+            .with_cached_tokens(self.survey.best_cached_tokens, chosen);
+        Some(Choice { decision, winner, layout, view })
     }
 
     pub(super) fn is_load_only(&self, ask: &Ask) -> bool {
@@ -161,12 +182,18 @@ impl Pool {
     }
 }
 
-/// The leading blocks that `slot` holds: without prediction, and with it.
-#[inline]
-fn cached_blocks(sighting: &Sighting, slot: Slot) -> (u32, u32) {
-    let confirmed = sighting.confirmed.get(slot, Tier::Device);
-    let known = confirmed.max(sighting.remembered.get(slot, Tier::Device));
-    (known, known.max(sighting.running[slot.index()]).max(sighting.lingering[slot.index()]))
+fn credit_slower_tiers(candidates: &mut [Candidate], sighting: &Sighting, layout: Layout) {
+    if sighting.confirmed.host().is_empty() && sighting.confirmed.disk().is_empty() {
+        return;
+    }
+    for one in candidates {
+        // They continue the confirmed prefix, and a guess may have covered part of them already.
+        let tokens = |tier| sighting.confirmed.get(one.slot, tier) * layout.block_size().get();
+        let through_host = tokens(Tier::Device) + tokens(Tier::Host);
+        let through_disk = through_host + tokens(Tier::Disk);
+        one.host_tokens = through_host.saturating_sub(one.device_tokens);
+        one.disk_tokens = through_disk.saturating_sub(one.device_tokens + one.host_tokens);
+    }
 }
 
 fn view_for(ask: &Ask, layout: Layout) -> View {

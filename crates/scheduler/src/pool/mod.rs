@@ -5,20 +5,22 @@ mod admit;
 mod decide;
 mod flight;
 mod hold;
+mod lineup;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use warmlane_core::{BlockSize, CacheEvent, Layout, Roster, Slot, View};
+use warmlane_core::{CacheEvent, Layout, Slot, View};
 use warmlane_indexer::{Applied, CacheIndex, ImportError, RunIndex, Segment};
 use warmlane_ledger::{BookingId, Ledger};
-use warmlane_selector::{Habits, Policy};
+use warmlane_selector::{Filter, Habits, Policy};
 
 pub use self::admit::{Admission, Grant};
 use self::decide::Survey;
 use self::flight::Flight;
 pub(crate) use self::hold::Hold;
+use self::lineup::Lineup;
 use crate::caches::Caches;
 use crate::pace::Pace;
 use crate::queue::Queue;
@@ -40,7 +42,7 @@ pub struct Pool {
     /// By slot.
     places: Vec<Option<Place>>,
     /// Derived from `places` when first needed after a change.
-    lineup: Option<Lineup>,
+    lineup: Option<Arc<Lineup>>,
     caches: Caches,
     ledger: Ledger,
     pace: Pace,
@@ -65,20 +67,14 @@ pub struct Pool {
 struct Place {
     member: Member,
     available: bool,
-    /// Its layout's position in [`Lineup::layouts`].
-    layout: usize,
     /// Its requests that will show no first token, and whose prompts its events have yet to show.
     unstreamed: Vec<BookingId>,
 }
 
-/// What all decisions share until the members change.
-#[derive(Clone, Debug)]
-struct Lineup {
-    roster: Roster,
-    layouts: Arc<[Layout]>,
-    largest_block: BlockSize,
-    /// How many members are available.
-    available: usize,
+impl Place {
+    fn meets(&self, filter: &Filter) -> bool {
+        filter.admits(self.member.target.worker())
+    }
 }
 
 /// What a member is busy with, and how much of its cache is known.
@@ -146,7 +142,7 @@ impl Pool {
         self.pace.join(slot);
         self.spread.reset(slot);
         self.places[slot.index()] =
-            Some(Place { member, available: false, layout: 0, unstreamed: Vec::new() });
+            Some(Place { member, available: false, unstreamed: Vec::new() });
         self.lineup = None;
         slot
     }
@@ -263,25 +259,8 @@ impl Pool {
         self.config.queue.is_busy(&place.member, self.ledger.load(slot))
     }
 
-    fn lineup(&mut self) -> &Lineup {
-        self.lineup.get_or_insert_with(|| {
-            let mut layouts = Vec::new();
-            for place in self.places.iter_mut().flatten() {
-                let known = layouts.iter().position(|&layout| layout == place.member.layout);
-                place.layout = known.unwrap_or_else(|| {
-                    layouts.push(place.member.layout);
-                    layouts.len() - 1
-                });
-            }
-            let target = |place: &Option<Place>| Some(place.as_ref()?.member.target.clone());
-            let largest_block = layouts.iter().map(|layout| layout.block_size()).max();
-            Lineup {
-                roster: self.places.iter().map(target).collect(),
-                layouts: layouts.into(),
-                available: available(&self.places).count(),
-                largest_block: largest_block.unwrap_or(BlockSize::DEFAULT),
-            }
-        })
+    fn lineup(&mut self) -> &Arc<Lineup> {
+        self.lineup.get_or_insert_with(|| Arc::new(Lineup::of(&self.places)))
     }
 }
 

@@ -13,7 +13,7 @@ use warmlane_fleet::Address;
 use warmlane_host::{Backend, Failure, FailureKind, Handshake, Prefilled, Progress, Usage};
 
 use crate::rewrite::Rewrite;
-use crate::{Answer, Call, Endpoint, Object, Reply, Ticket};
+use crate::{Answer, Call, Endpoint, Object, Reply, ReplyEdits, Ticket};
 
 /// How to talk to workers.
 #[derive(Clone, Debug)]
@@ -97,13 +97,13 @@ impl Backend for Engines {
         ticket: Option<&Ticket>,
     ) -> Result<Reply, Failure<Answer>> {
         let mut rewrite = Rewrite::of(call).with_ticket(ticket);
-        let mut edits = crate::ReplyEdits::default();
+        let mut edits = ReplyEdits::default();
         if self.config.running_usage || self.config.final_usage {
             let engine = self.endpoint(target)?.manner().engine;
             edits = rewrite.ask_for_usage(engine, self.config.running_usage);
         }
         let mut reply = self.forward(call, rewrite, target, false).await?;
-        reply.edits = edits;
+        reply.edits = ReplyEdits { omits_misses: reply.edits.omits_misses, ..edits };
         Ok(reply)
     }
 

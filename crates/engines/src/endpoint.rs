@@ -1,7 +1,7 @@
 //! One worker, as an HTTP server.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -33,6 +33,8 @@ pub struct Endpoint {
     authorization: Option<HeaderValue>,
     manner: RwLock<Manner>,
     silent_probes: AtomicU64,
+    /// See [`ReplyEdits::omits_misses`](crate::ReplyEdits::omits_misses).
+    pub(crate) omits_misses: AtomicBool,
 }
 
 /// What discovery found that sending depends on.
@@ -54,6 +56,7 @@ impl Endpoint {
             authorization,
             manner: RwLock::new(manner),
             silent_probes: 0.into(),
+            omits_misses: false.into(),
         }
     }
 
@@ -143,7 +146,9 @@ impl Endpoint {
         };
         let outgoing = Outgoing { method: Method::POST, path, headers: &headers, body, patience };
         let (head, exchange) = self.origin.send(outgoing).await?;
-        Reply::begin(call.api(), head, exchange, self.address.host()).await
+        let mut reply = Reply::begin(call.api(), head, exchange, self.address.host()).await?;
+        reply.edits.omits_misses = self.omits_misses.load(Ordering::Relaxed);
+        Ok(reply)
     }
 
     /// Asks on the router's own account: a POST if there is a `body`, or else a GET.

@@ -78,7 +78,7 @@ impl Reply {
     pub fn relay<P: Progress>(self, mut progress: P) -> Response<ReplyBody<P>> {
         let Self { api, head, mut first, rest, is_stream, edits } = self;
         if rest.is_none() {
-            first = settle_whole(first, edits.cached_tokens, &mut progress);
+            first = settle_whole(first, edits, &mut progress);
         }
         let parser = is_stream.then(|| StreamParser::new(api, edits));
         let mut response = Response::new(ReplyBody { first: Some(first), rest, parser, progress });
@@ -119,14 +119,14 @@ async fn first_event(exchange: &mut Exchange) -> Result<(Bytes, Option<Bytes>), 
 }
 
 /// Reports a whole reply's usage and its end, and gives the body to send.
-fn settle_whole(body: Bytes, cached_tokens: Option<u32>, progress: &mut impl Progress) -> Bytes {
-    let credited = cached_tokens.and_then(|_| {
+fn settle_whole(body: Bytes, edits: ReplyEdits, progress: &mut impl Progress) -> Bytes {
+    let credited = edits.cached_tokens.and_then(|_| {
         let reply = Object::parse(str::from_utf8(&body).ok()?).ok()?;
-        Some(Bytes::from(reply.edited(&credit(&reply, cached_tokens))))
+        Some(Bytes::from(reply.edited(&credit(&reply, edits.cached_tokens))))
     });
     let body = credited.unwrap_or(body);
     if let Some(payload) = Payload::parse(&body) {
-        progress.usage(payload.usage());
+        progress.usage(payload.usage(edits));
     }
     progress.complete();
     body

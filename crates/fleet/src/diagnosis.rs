@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use warmlane_core::{BlockSize, EngineKind, Fidelity, View};
+use warmlane_core::{BlockHash, BlockSize, EngineKind, Fidelity, View};
 
 use crate::tally::Tally;
 use crate::{Code, EventSocket, Evidence, Problem, StreamNews};
@@ -17,6 +17,7 @@ const RECONNECT_GRACE: Duration = Duration::from_secs(1);
 const MEMORY: Duration = Duration::from_secs(300);
 /// The most prompts that wait for their events; more are not sampled.
 const MAX_AWAITED: usize = 8;
+const MAX_OPENINGS: usize = 16;
 
 const CHECK_TOKENIZER: &str = "Give --tokenizer the model that this worker runs, and \
     --chat-template the template that it was started with";
@@ -42,6 +43,8 @@ pub(crate) struct Diagnosis {
     wrong_length: Tally,
     last_lengths: (u32, u32),
     missed: Tally,
+    has_cached: bool,
+    missed_openings: VecDeque<BlockHash>,
     untokenized: Tally,
     untokenized_why: String,
 }
@@ -71,7 +74,7 @@ impl Diagnosis {
     }
 
     pub(crate) fn stored(&mut self, orphans: bool, now: Instant) {
-        self.stored_lately = true;
+        (self.stored_lately, self.has_cached) = (true, true);
         self.unannounced = Tally::default();
         self.other_topic = None;
         if orphans {
@@ -103,14 +106,29 @@ impl Diagnosis {
         }
         let expected_blocks = evidence.expected_tokens / view.layout().block_size().get();
         match evidence.usage.cached_tokens {
-            Some(0) if expected_blocks >= 2 => self.missed.record(true),
-            Some(1..) => self.missed.record(false),
+            Some(0) if self.is_repeat(view) || expected_blocks >= 2 => self.missed.record(true),
+            Some(1..) => {
+                self.has_cached = true;
+                self.missed.record(false);
+            }
             _ => {}
         }
         self.untokenized.record(evidence.untokenized.is_some());
         if let Some(why) = evidence.untokenized {
             why.clone_into(&mut self.untokenized_why);
         }
+    }
+
+    /// Whether a rank that has never shown a cache has missed this prompt's opening before. The
+    /// pool stops expecting hits after the first miss, so its expectations alone prove too little.
+    fn is_repeat(&mut self, view: &View) -> bool {
+        let Some(&opening) = view.hashes().get(1).filter(|_| !self.has_cached) else {
+            return false;
+        };
+        let seen = self.missed_openings.contains(&opening);
+        self.missed_openings.push_front(opening);
+        self.missed_openings.truncate(MAX_OPENINGS);
+        seen
     }
 
     /// Expects the index to show a prompt that was just served, if it brought any new block.

@@ -8,10 +8,11 @@ use http::HeaderMap;
 use parking_lot::RwLock;
 use tokio::sync::Semaphore;
 use tracing::Span;
+use warmlane_core::{EngineKind, PoolRole};
 use warmlane_engines::{Answer, Call, Reply};
-use warmlane_fleet::{AddError, Fleet, WorkerSpec};
+use warmlane_fleet::{AddError, Fleet, Pools, WorkerSpec};
 use warmlane_host::Serve;
-use warmlane_observe::Recorder;
+use warmlane_observe::{Gauges, Recorder};
 use warmlane_prompt::Tokenize;
 
 use crate::body::Budget;
@@ -23,6 +24,8 @@ pub type HttpHost = dyn Serve<Request = Call, Reply = Reply, Answer = Answer>;
 /// Ties a request's span to the trace in its headers, and puts the span's own context there for
 /// the engine. Without one, `traceparent` is passed on as it came.
 pub type TraceContext = dyn Fn(&Span, &mut HeaderMap) + Send + Sync;
+
+type AddGauges = dyn Fn(&mut Gauges) + Send + Sync;
 
 /// Finds a model's tokenizer. `()` has none.
 pub trait Tokenizers: Send + Sync {
@@ -65,6 +68,7 @@ pub struct Frontend {
     pub(crate) tokenizers: Arc<dyn Tokenizers>,
     pub(crate) membership: Option<Arc<dyn Membership>>,
     pub(crate) trace_context: Option<Box<TraceContext>>,
+    pub(crate) more_gauges: Vec<Box<AddGauges>>,
     pub(crate) limits: Limits,
     pub(crate) budget: Arc<Budget>,
     /// Large bodies are parsed and tokenized off the runtime's threads, a few at a time.
@@ -86,6 +90,7 @@ impl Frontend {
             tokenizers: Arc::new(()),
             membership: None,
             trace_context: None,
+            more_gauges: Vec::new(),
             limits,
             budget: Budget::new(&limits),
             large_intake: Arc::new(Semaphore::new((cores / 2).clamp(1, 8))),
@@ -110,6 +115,13 @@ impl Frontend {
     #[must_use]
     pub fn with_trace_context(self, context: Box<TraceContext>) -> Self {
         Self { trace_context: Some(context), ..self }
+    }
+
+    /// Has `add` put figures of its own into each scrape of `/metrics`.
+    #[must_use]
+    pub fn with_gauges(mut self, add: impl Fn(&mut Gauges) + Send + Sync + 'static) -> Self {
+        self.more_gauges.push(Box::new(add));
+        self
     }
 
     /// Bounds request bodies by `limits`.
@@ -144,7 +156,7 @@ impl Frontend {
             return Some("the router is shutting down");
         }
         let mut servable = self.fleet.routes();
-        servable.retain(|route| route.pools().can_serve());
+        servable.retain(|route| can_serve(route.pools()));
         let loading = |model| matches!(self.tokenizers.of(model), TokenizerState::Loading);
         if servable.is_empty() {
             Some("no worker is available")
@@ -159,4 +171,14 @@ impl Frontend {
     pub(crate) fn access(&self) -> Arc<Access> {
         self.access.read().clone()
     }
+}
+
+/// SGLang's decode workers can do nothing without a prefill worker.
+fn can_serve(pools: &Pools) -> bool {
+    let decodes_alone = || {
+        let layouts = pools.get(PoolRole::Decode).map(|pool| pool.layouts()).unwrap_or_default();
+        layouts.iter().any(|layout| layout.engine() != EngineKind::Sglang)
+    };
+    pools.has(PoolRole::Aggregated)
+        || pools.has(PoolRole::Decode) && (pools.has(PoolRole::Prefill) || decodes_alone())
 }

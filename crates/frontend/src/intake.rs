@@ -46,7 +46,7 @@ impl Frontend {
         let (body, claim) = body::read(body, &head.headers, &self.budget, &self.limits).await?;
         let hints = with_hints.then(|| Hints::from_headers(&head.headers)).transpose()?;
         let arrival = Arrival { id, api, head, body, claim, hints, received: Instant::now() };
-        if arrival.body.len() <= LARGE_BODY_BYTES {
+        if is_light(&arrival.body) {
             return self.prepare(arrival);
         }
         let (frontend, turn) = (self.clone(), self.large_intake.clone().acquire_owned().await);
@@ -133,6 +133,15 @@ impl Frontend {
         });
         (views.collect(), failure)
     }
+}
+
+/// Whether a body can be prepared on the runtime's own thread. One that may bring its own chat
+/// template cannot, however small: the template has to be compiled, and may loop up to its bound.
+/// A key can also be spelled with escapes, of which the template's would need one of these.
+fn is_light(body: &[u8]) -> bool {
+    let holds = |text: &[u8]| memchr::memmem::find(body, text).is_some();
+    let suspects: [&[u8]; 4] = [b"\"chat_template\"", br"\u005", br"\u006", br"\u007"];
+    body.len() <= LARGE_BODY_BYTES && !suspects.into_iter().any(holds)
 }
 
 pub(crate) fn no_route(error: RouteError, name: Option<&str>) -> ApiError {

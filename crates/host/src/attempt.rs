@@ -99,9 +99,8 @@ impl<'a, B: Backend> Attempts<'a, B> {
                 None => return Ok((self.send(target, None).await?, None)),
             },
         };
-        if let Some(cached_tokens) = cached.delivered {
-            self.host.backend.credit_prefill(&mut reply, cached_tokens);
-        }
+        // Some engines leave the figure out on a miss.
+        self.host.backend.credit_prefill(&mut reply, cached.delivered.unwrap_or(0));
         Ok((reply, Some(cached)))
     }
 

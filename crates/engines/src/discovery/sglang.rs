@@ -1,5 +1,7 @@
 //! SGLang: `/server_info`.
 
+use std::sync::atomic::Ordering;
+
 use serde_json::Value;
 use warmlane_fleet::{EventSocket, Facts};
 
@@ -11,6 +13,7 @@ pub(super) async fn describe(endpoint: &Endpoint, facts: &mut Facts) -> Result<(
         Some(info) => info,
         None => endpoint.ask_json("/get_server_info", None).await?.unwrap_or_default(),
     };
+    endpoint.omits_misses.store(info["enable_cache_report"] == true, Ordering::Relaxed);
     let events = &info["kv_events"];
     facts.block_size = block_size(events["block_size"].as_u64().or(info["page_size"].as_u64()));
     facts.kv_tokens = info["max_total_num_tokens"].as_u64();

@@ -8,6 +8,8 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use warmlane_host::{Progress, Usage};
 
+use crate::ReplyEdits;
+
 /// An event's data, and where it lies if it is on one line.
 pub(crate) fn data_of(event: &[u8]) -> Option<(Cow<'_, [u8]>, Option<Range<usize>>)> {
     let mut line_start = 0;
@@ -137,7 +139,7 @@ impl<'a> Payload<'a> {
     }
 
     /// The counts for the whole request.
-    pub(crate) fn usage(&self) -> Usage {
+    pub(crate) fn usage(&self, edits: ReplyEdits) -> Usage {
         let (reported, timings) = (self.usage.as_ref(), self.timings.as_ref());
         let details = reported.and_then(|usage| usage.prompt_tokens_details.as_ref());
         let mut usage = Usage::default();
@@ -145,6 +147,8 @@ impl<'a> Payload<'a> {
         usage.cached_tokens = details
             .and_then(|details| details.cached_tokens)
             .or_else(|| timings?.cache_n?.try_into().ok());
+        let miss = (edits.omits_misses && reported.is_some()).then_some(0);
+        usage.cached_tokens = edits.cached_tokens.or(usage.cached_tokens).or(miss);
         usage.output_tokens = reported
             .and_then(|usage| usage.completion_tokens)
             .or_else(|| timings?.predicted_n?.try_into().ok());
@@ -152,7 +156,7 @@ impl<'a> Payload<'a> {
     }
 
     /// Tells `progress` what this event of a stream shows.
-    pub(crate) fn report(&self, cached_tokens: Option<u32>, progress: &mut impl Progress) {
+    pub(crate) fn report(&self, edits: ReplyEdits, progress: &mut impl Progress) {
         let choices = self.choices();
         // A role chunk holds no token, and llama.cpp fills it with the last request's counts.
         if !choices.is_empty() && choices.iter().all(Choice::is_role_alone) {
@@ -161,12 +165,11 @@ impl<'a> Payload<'a> {
         if !choices.is_empty() || self.kind().ends_with("delta") {
             progress.tokens_arrived();
         }
-        let mut usage = self.usage();
+        let usage = self.usage(edits);
         // Beside a choice, the engine counts that choice alone.
         if let ([choice], Some(total)) = (choices, usage.output_tokens) {
             progress.output(choice.index.unwrap_or(0), total);
         }
-        usage.cached_tokens = cached_tokens.or(usage.cached_tokens);
         if usage != Usage::default() {
             progress.usage(usage);
         }

@@ -25,6 +25,9 @@ pub struct ReplyEdits {
     pub drop_running_timings: bool,
     /// Report this many cached tokens in place of the engine's figure.
     pub cached_tokens: Option<u32>,
+    /// The engine reports cached tokens only on a hit, so usage without them counts as 0. This
+    /// changes no byte.
+    pub omits_misses: bool,
 }
 
 /// Turns the pieces of a streamed reply into whole events for the client and counts for the guard.
@@ -144,7 +147,7 @@ impl StreamParser {
             progress.fail(WHY);
             return unchanged;
         }
-        payload.report(self.edits.cached_tokens, progress);
+        payload.report(self.edits, progress);
         self.finishing |= payload.finishes_a_choice();
         if payload.ends_a_typed_stream() {
             self.settled = true;
@@ -165,7 +168,7 @@ impl StreamParser {
     }
 
     fn edit(&self, payload: &Payload<'_>, data: &[u8]) -> Option<String> {
-        if self.edits == ReplyEdits::default() {
+        if (ReplyEdits { omits_misses: false, ..self.edits }) == ReplyEdits::default() {
             return None;
         }
         let object = Object::parse(str::from_utf8(data).ok()?).ok()?;

@@ -1,0 +1,16 @@
+//! The built program, used as an operator and a client would, in front of simulated engines.
+
+mod access;
+mod commands;
+mod configuration;
+mod diagnosis;
+mod disaggregation;
+mod failover;
+mod fidelity;
+mod freshness;
+mod herding;
+mod limits;
+mod load;
+mod membership;
+mod routing;
+mod support;

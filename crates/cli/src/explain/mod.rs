@@ -14,8 +14,8 @@ use warmlane_observe::logs::{ReadError, Reading, RequestSearch, Survey};
 
 use self::text::{counted, printable};
 
-const HOW_TO_LOG: &str =
-    "The router must run with --log-format json, and RUST_LOG at info or debug";
+const HOW_TO_LOG: &str = "This needs one JSON object a line, as the router writes with \
+                          --log-format json at RUST_LOG=info or debug";
 const HOW_TO_DEBUG: &str =
     "To log them, start the router with RUST_LOG=info,warmlane::decision=debug.";
 
@@ -40,7 +40,9 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             let (timeline, id) = (search.finish(), printable(id));
             if unreadable > 0 {
                 let unreadable = counted(unreadable, "line");
-                eprintln!("note: skipped {unreadable} that may be about it: not JSON, or cut off");
+                eprintln!(
+                    "note: skipped {unreadable} that may be about it: not a whole JSON object"
+                );
             }
             if timeline.steps.is_empty() {
                 let lines = counted(lines, "line");
@@ -52,11 +54,11 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             let mut survey = Survey::new();
             let LineCounts { lines, unreadable } = read_all(&args.logs, |log| survey.read(log))?;
             let (summary, lines) = (survey.finish(), counted(lines, "line"));
+            if unreadable > 0 {
+                eprintln!("note: skipped {unreadable} of {lines}: not a whole JSON object");
+            }
             if summary == Default::default() {
                 bail!("there is no decision or request in {lines}. {HOW_TO_LOG}");
-            }
-            if unreadable > 0 {
-                eprintln!("note: skipped {unreadable} of {lines}: not JSON, or cut off");
             }
             summary::tell(&summary, args.all)
         }

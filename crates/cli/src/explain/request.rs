@@ -190,9 +190,12 @@ fn reasons(decision: &LoggedDecision) -> Vec<String> {
     let winner = name(decision, &selection.worker, selection.dp_rank);
     let called = |one: &Candidate| name(decision, &one.worker, one.dp_rank);
     let verdict = decision.verdict();
+    let mut warmer = decision.warmer_loser();
     let mut lines = vec![match verdict {
         Verdict::Cheapest(lead) => {
-            format!("{winner} won. The runner-up, {}, {}", called(lead.over), cost_more(lead))
+            let was_warmer = warmer.take_if(|warmer| std::ptr::eq(*warmer, lead.over));
+            let but = was_warmer.map_or("", |_| "had more cached, but ");
+            format!("{winner} won. The runner-up, {}, {but}{}", called(lead.over), cost_more(lead))
         }
         Verdict::Tie(level) => {
             format!("A tie: {level} candidates had the lowest logit, and {winner} won by chance.")
@@ -210,11 +213,11 @@ fn reasons(decision: &LoggedDecision) -> Vec<String> {
     if verdict == Verdict::Unlogged {
         lines.push(HOW_TO_DEBUG.to_owned());
     }
-    if let Some((winner, warmer)) = decision.winner().zip(decision.warmer_loser())
+    if let Some((winner, warmer)) = decision.winner().zip(warmer)
         && warmer.logit > winner.logit
     {
         let lead = cost_more(winner.lead_over(warmer));
-        lines.push(format!("{} had more of the prompt cached, but {lead}", called(warmer)));
+        lines.push(format!("{} had more cached, but {lead}", called(warmer)));
     }
     lines
 }
@@ -272,8 +275,7 @@ Request r
   + cost_decode      2.5   40
   = logit            8.5   41
 
-  a won. The runner-up, b, cost 32.5 more: cost_decode decided it (+37.5).
-  b had more of the prompt cached, but cost 32.5 more: cost_decode decided it (+37.5).
+  a won. The runner-up, b, had more cached, but cost 32.5 more: cost_decode decided it (+37.5).
 
 2026-01-01T00:00:04.000Z  completed on a after 4.10 s, first token after 3.15 s
   Until the first token: 2.00 s on failed attempts, 1.10 s in the router's queue, 50.0 ms on routing and in the engine.

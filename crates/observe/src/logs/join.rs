@@ -11,7 +11,6 @@ use super::{Candidate, LoggedDecision, Selection};
 const MAX_OPEN_BYTES: usize = 32 << 20;
 /// What an entry is reckoned to cost beside its text and numbers.
 const ENTRY_BYTES: usize = 512;
-const NOT_TERMS: [&str; 3] = ["decision_id", "dp_rank", "logit"];
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Identity {
@@ -128,13 +127,12 @@ impl Joiner {
     }
 
     fn candidate(&mut self, row: &Row<'_>, who: &(String, u64), bytes: &mut usize) -> Candidate {
-        let terms = || row.numbers().filter(|(name, _)| !NOT_TERMS.contains(name));
-        if !terms().map(|(name, _)| name).eq(self.names.iter().map(|name| &**name)) {
-            self.names = terms().map(|(name, _)| name.into()).collect();
+        if !row.terms().map(|(name, _)| name).eq(self.names.iter().map(|name| &**name)) {
+            self.names = row.terms().map(|(name, _)| name.into()).collect();
             *bytes += self.names.iter().map(|name| 32 + name.len()).sum::<usize>();
         }
         let mut values = Vec::with_capacity(self.names.len());
-        values.extend(terms().map(|(_, value)| value));
+        values.extend(row.terms().map(|(_, value)| value));
         *bytes += size_of_val(&values[..]);
         let logit = row.number("logit").unwrap_or(f64::INFINITY);
         Candidate {

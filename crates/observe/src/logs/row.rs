@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
@@ -14,6 +14,7 @@ const MAX_FIELDS: usize = 96;
 const MAX_TEXT_BYTES: usize = 512;
 /// How many braces of a line may fail to begin an object, so that no line takes quadratic time.
 const MAX_FALSE_STARTS: usize = 16;
+const YEAR_10000: u64 = 253_402_300_800;
 /// Where Docker's `json-file` and `journalctl -o json` put the line that they wrap.
 const WRAPPERS: [&str; 2] = ["log", "MESSAGE"];
 
@@ -144,23 +145,24 @@ impl Row<'_> {
     }
 
     pub(super) fn count(&self, name: &str) -> Option<u64> {
-        match *self.get(name)? {
-            Value::Count(count) => Some(count),
-            Value::Number(number) if number >= 0.0 => Some(number as u64),
-            _ => None,
+        match self.get(name)? {
+            Value::Count(count) => Some(*count),
+            other => other.as_number().filter(|number| *number >= 0.0).map(|number| number as u64),
         }
     }
 
     pub(super) fn flag(&self, name: &str) -> bool {
-        matches!(self.get(name), Some(Value::Flag(true)))
+        matches!(self.get(name), Some(Value::Flag(true))) || self.text(name) == Some("true")
     }
 
     pub(super) fn time(&self) -> Option<SystemTime> {
-        humantime::parse_rfc3339(self.text("timestamp")?).ok()
+        parse_time(self.text("timestamp")?)
     }
 
-    pub(super) fn numbers(&self) -> impl Iterator<Item = (&str, f64)> {
-        self.fields.iter().filter_map(|(name, value)| Some((clipped(name), value.as_number()?)))
+    /// The terms of a `candidate` row.
+    pub(super) fn terms(&self) -> impl Iterator<Item = (&str, f64)> {
+        let fields = self.fields.iter().filter(|(name, _)| !is_fixed_field(name));
+        fields.filter_map(|(name, value)| Some((clipped(name), value.as_number()?)))
     }
 
     pub(super) fn finish(&self) -> Finish {
@@ -185,6 +187,29 @@ impl Row<'_> {
     }
 }
 
+fn is_fixed_field(name: &str) -> bool {
+    matches!(name, "timestamp" | "level" | "target" | "message" | "span" | "trace_id")
+        || matches!(name, "request_id" | "worker_type" | "decision_id")
+        || matches!(name, "worker" | "dp_rank" | "logit")
+}
+
+/// RFC 3339. The router writes UTC, but a log store may export another zone.
+fn parse_time(text: &str) -> Option<SystemTime> {
+    const DATE_BYTES: usize = "2026-01-01".len();
+    let sign = text.rfind(['+', '-']).filter(|&at| at > DATE_BYTES);
+    let (local, zone) = text.split_at(sign.unwrap_or(text.len()));
+    let local = humantime::parse_rfc3339_weak(local).ok()?;
+    if zone.is_empty() {
+        return Some(local);
+    }
+    let hhmm = u64::from(format!("{:0<4}", zone[1..].replace(':', "")).parse::<u16>().ok()?);
+    let offset = Duration::from_secs(hhmm / 100 * 3600 + hhmm % 100 * 60);
+    let utc =
+        if zone.starts_with('+') { local.checked_sub(offset) } else { local.checked_add(offset) };
+    // Only these can be written as RFC 3339 again.
+    utc.filter(|utc| utc.duration_since(UNIX_EPOCH).is_ok_and(|age| age.as_secs() < YEAR_10000))
+}
+
 fn clipped(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
 }
@@ -203,6 +228,8 @@ impl Value<'_> {
         match *self {
             Self::Count(count) => Some(count as f64),
             Self::Number(number) => Some(number),
+            // Some log stores export every field as text.
+            Self::Text(ref text) => text.parse().ok(),
             _ => None,
         }
     }

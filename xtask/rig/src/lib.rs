@@ -22,14 +22,18 @@
 mod client;
 mod process;
 mod servers;
+mod text;
 mod timing;
 mod usage;
+mod verdict;
 
 pub use client::{Client, Reply, Request};
 pub use process::Process;
 pub use servers::{Binary, Engine, Router};
+pub use text::prose;
 pub use timing::{PATIENCE, Timings, until};
 pub use usage::{MIB, Usage, allow_many_descriptors};
+pub use verdict::Verdict;
 
 /// The model that `sim-engine` serves by default.
 pub const MODEL: &str = "warmlane/builtin";

@@ -1,0 +1,123 @@
+//! Very large bodies leave the router's memory under a bound that its settings give.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use tokio::task::JoinSet;
+use warmlane_rig::{Binary, Client, Engine, MIB, MODEL, Request, Router, Verdict, prose, until};
+
+/// The defaults of `--max-body-size`, `--max-bytes-in-flight` and `--tokenizer-cache`.
+const MAX_BODY: u64 = 32 * MIB;
+const IN_FLIGHT: u64 = 256 * MIB;
+const TOKENIZER_CACHE: u64 = 32 * MIB;
+/// What tokenizing a body may take beside the body itself, as a multiple of its size.
+const WORKING_COPIES: u64 = 8;
+
+const HUGE: usize = 64_000_000;
+const LARGE: usize = 20_000_000;
+const CROWD: usize = 100;
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let (binary, engine_flags) = Binary::from_args()?;
+    let engine = binary.engine(&Vec::from_iter(engine_flags.iter().map(String::as_str))).await?;
+    let mut verdict = Verdict::default();
+
+    let trial = Trial::start(&binary, &engine, MAX_BODY).await?;
+    let huge = chat_of(&[prose(1, HUGE)]);
+    let status = Client::new(trial.router.public()).send(&huge).await?.status;
+    verdict.expect(status == 413, format!("a 64 MB body gets {status}"));
+    trial.finish(16 * MIB, &mut verdict).await?;
+
+    let trial = Trial::start(&binary, &engine, 64 * MIB).await?;
+    trial.flood("a 64 MB body, with --max-body-size 64MiB", &huge, 1, &mut verdict).await?;
+    trial.finish((1 + WORKING_COPIES) * 64 * MIB + TOKENIZER_CACHE, &mut verdict).await?;
+
+    // The router tokenizes this many large bodies at once.
+    let turns = (std::thread::available_parallelism()?.get() / 2).clamp(1, 8) as u64;
+    let bound = IN_FLIGHT + turns * WORKING_COPIES * MAX_BODY + TOKENIZER_CACHE;
+    let shapes = [
+        ("one message", vec![prose(2, LARGE)]),
+        ("20,000 messages", (0..20_000).map(|seed| prose(seed, LARGE / 20_000)).collect()),
+        // The hardest text for a tokenizer, which cannot split it before it merges.
+        ("one word", vec![prose(3, LARGE).replace(' ', "x")]),
+    ];
+    for (shape, messages) in shapes {
+        let trial = Trial::start(&binary, &engine, MAX_BODY).await?;
+        let title = format!("{CROWD} bodies of 20 MB at once, each {shape}");
+        trial.flood(&title, &chat_of(&messages), CROWD, &mut verdict).await?;
+        trial.finish(bound, &mut verdict).await?;
+    }
+    verdict.finish()
+}
+
+fn chat_of(messages: &[String]) -> Request {
+    let messages = messages.iter().map(|text| json!({"role": "user", "content": text}));
+    let body = json!({"model": MODEL, "max_tokens": 1, "messages": Vec::from_iter(messages)});
+    Request::post("/v1/chat/completions", &body)
+}
+
+/// A new router, whose peak memory is therefore that of one trial.
+struct Trial {
+    router: Router,
+    idle_rss: u64,
+}
+
+impl Trial {
+    async fn start(binary: &Binary, engine: &Engine, max_body: u64) -> Result<Self> {
+        // No upload may time out only because the machine is busy.
+        let flags = ["--max-body-size", &max_body.to_string(), "--client-timeout", "10m"];
+        let router = binary.router(&[engine.url()], &flags).await?;
+        router.wait_healthy(1).await?;
+        Ok(Self { idle_rss: router.process().usage()?.rss, router })
+    }
+
+    /// Sends `count` copies at once. Each is either refused or routed, and no model has the context
+    /// for a routed one, so the engine answers 400.
+    async fn flood(
+        &self,
+        title: &str,
+        request: &Request,
+        count: usize,
+        verdict: &mut Verdict,
+    ) -> Result<()> {
+        let mut uploads = JoinSet::new();
+        for _ in 0..count {
+            let (mut client, request) = (Client::new(self.router.public()), request.clone());
+            uploads.spawn(async move { client.send(&request).await });
+        }
+        let (mut statuses, mut routed) = (BTreeMap::<u16, usize>::new(), None);
+        for reply in uploads.join_all().await {
+            let reply = reply?;
+            *statuses.entry(reply.status).or_default() += 1;
+            routed = routed.or((reply.status == 400).then_some(reply));
+        }
+        let expected = statuses.keys().all(|status| [400, 429].contains(status));
+        verdict.expect(expected && routed.is_some(), format!("{title}: statuses {statuses:?}"));
+
+        let routed = routed.context("none reached the engine")?;
+        let id = routed.header("x-request-id").context("a reply has no request id")?;
+        let record = self.router.ask(&Request::get(&format!("/admin/decisions/{id}"))).await?;
+        let tokens = &record["decisions"][0]["prompt_tokens"];
+        let exact = routed.text().contains(&format!(" {tokens} input tokens"));
+        let note = if exact { "as the engine does" } else { "by estimate" };
+        println!("      the router counts {tokens} tokens in one, {note}");
+        Ok(())
+    }
+
+    async fn finish(self, bound: u64, verdict: &mut Verdict) -> Result<()> {
+        let all_freed = async || Ok(self.router.metric("warmlane_body_bytes").await? == 0.0);
+        until("every body is freed", all_freed).await?;
+        self.router.wait_healthy(1).await?;
+        let small = Client::new(self.router.public()).send(&Request::chat("Hello", 2)).await?;
+        let usage = self.router.process().usage()?;
+        let [idle, peak, now, most] =
+            [self.idle_rss, usage.peak_rss, usage.rss, self.idle_rss + bound].map(|b| b / MIB);
+        verdict.expect(
+            usage.peak_rss <= self.idle_rss + bound && small.is_complete_stream(),
+            format!("it serves on; MiB: {idle} idle, {peak} at the peak (bound {most}), {now} now"),
+        );
+        Ok(())
+    }
+}

@@ -194,6 +194,14 @@ class Router(Process):
     def admin(self, path: str) -> Any:
         return json.loads(fetch(self.url("admin") + path))
 
+    def metric(self, name: str, label: str = "") -> float:
+        """The sum of the series of `name` that have `label`."""
+        lines = fetch(self.url("admin") + "/metrics").decode().splitlines()
+        series = [line for line in lines if line.startswith(name) and label in line]
+        if not series:
+            raise LookupError(f"there is no metric {name} {label}")
+        return sum(float(line.split()[-1]) for line in series)
+
     def workers(self) -> list[dict[str, Any]]:
         return list(self.admin("/admin/workers")["workers"])
 

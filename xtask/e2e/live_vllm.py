@@ -126,8 +126,8 @@ def recovery(binary: str, folder: Path, verdict: Verdict) -> None:
             verdict.expect(warm >= 10, f"{warm} of them hit more than one block")
             turns += phase
             if upset is start:
-                lost = sum(turn.cached_tokens <= BLOCK_TOKENS for turn in follow_ups(phase))
-                verdict.expect(lost > 0, f"{lost} follow-ups found their chat evicted")
+                removed = router.metric("warmlane_kv_event_blocks_total", 'kind="removed"')
+                verdict.expect(removed > 0, f"the engines have evicted {removed:.0f} blocks")
         problems = router.problems()
     verdict.expect(not problems, f"no worker is left with a problem {problems or ''}")
     check_predictions(turns, 0.98, verdict)

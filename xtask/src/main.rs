@@ -25,7 +25,7 @@ cargo xtask COMMAND
   docs-links [--online]       links and anchors in every Markdown file; --online adds web links
   fuzz TARGET [--seconds N]   a fuzz target under a memory cap, for 60 seconds or N
   bench NAME [ARGS]           a benchmark; without a name, lists them
-  e2e NAME [ARGS]             a run against real engines; without a name, lists them";
+  e2e NAME [ARGS]             the release binary as users run it; without a name, lists them";
 
 /// A named benchmark or end-to-end run, which takes the rest of the command line.
 type Task = (&'static str, fn(&Workspace, &[&str]) -> Result<()>);

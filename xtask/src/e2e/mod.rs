@@ -64,9 +64,10 @@ fn page(workspace: &Workspace, arguments: &[&str]) -> Result<()> {
     supervise(tools.script("page.py")?.arg(warmlane(workspace)?).arg(screenshots))
 }
 
-fn metrics(workspace: &Workspace, _: &[&str]) -> Result<()> {
+fn metrics(workspace: &Workspace, arguments: &[&str]) -> Result<()> {
     tools::require("promtool", "Prometheus")?;
-    supervise(Tools::new(workspace)?.script("metrics.py")?.arg(warmlane(workspace)?))
+    let mut script = Tools::new(workspace)?.script("metrics.py")?;
+    supervise(script.arg(warmlane(workspace)?).args(arguments))
 }
 
 /// Runs the named parts, or all three.

@@ -54,7 +54,7 @@ fn bad_edge(member: &Package<'_>, dependency: &Package<'_>) -> Option<String> {
     }
     let (_, users) = ONLY_IN.iter().find(|(package, _)| *package == to)?;
     (!users.contains(&from))
-        .then(|| format!("{from} depends on {to}, which is only for {}", users.join(" and ")))
+        .then(|| format!("{from} depends on {to}, which is only for {}", users.join(", ")))
 }
 
 fn forbidden_knowledge<'a>(graph: &Graph<'a>, member: &Package<'a>) -> Vec<String> {

@@ -10,7 +10,7 @@ pub(super) const LAYERS: &[&[&str]] = &[
     &["kv-events", "prompt", "engines", "replica"],
     &["frontend", "sim"],
     &["cli"],
-    &["xtask"],
+    &["xtask", "rig"],
 ];
 
 /// Dependencies allowed inside a layer, as (dependent, dependency). None is needed: `cli` joins
@@ -54,7 +54,7 @@ pub(super) const KNOWS_NOTHING_OF: &[(&str, &[Topic])] = &[
 
 /// Packages that only these crates may use directly.
 pub(super) const ONLY_IN: &[(&str, &[&str])] =
-    &[("anyhow", &["cli", "xtask"]), ("bincode", &["replica"])];
+    &[("anyhow", &["cli", "xtask", "rig"]), ("bincode", &["replica"])];
 
 /// All that the repository's root may hold, beside dotfiles.
 pub(super) const TOP_LEVEL: &[&str] = &[

@@ -49,7 +49,7 @@ fn each_kind_of_violation_is_named() {
         "indexer must know nothing of async runtimes: indexer -> wrapper -> tokio",
         "selector must know nothing of async runtimes: selector -> tokio",
         "observe must know nothing of how decisions are made: observe -> indexer",
-        "host depends on anyhow, which is only for cli and xtask",
+        "host depends on anyhow, which is only for cli, xtask, rig",
         "host depends on bincode, which is only for replica",
         "utils is in no layer",
         "the package in sim should be named warmlane-sim",

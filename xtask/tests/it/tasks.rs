@@ -55,3 +55,11 @@ fn a_wrong_command_is_refused_with_the_right_ones() {
     project.fails("fuzz events --seconds 0", &["above 0"]);
     project.fails("fuzz events", &["no fixture gives a seed"]);
 }
+
+#[test]
+fn an_end_to_end_check_that_cannot_run_fails_and_says_so() {
+    let project = Project::new();
+    project.fails("e2e", &["soak", "vllm"]);
+    project.fails("e2e vllm everything", &["chats, recovery, parity"]);
+    project.fails("e2e aiperf missing.jsonl", &["CANNOT RUN", "missing.jsonl"]);
+}

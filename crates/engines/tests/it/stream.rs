@@ -1,0 +1,135 @@
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use warmlane_engines::{Api, ReplyEdits, StreamParser};
+use warmlane_host::{Progress, Usage};
+
+use crate::support::{LLAMACPP, VLLM, body_of, exchanges};
+
+#[derive(Debug, Default, PartialEq)]
+struct Heard {
+    relayed: Vec<u8>,
+    events_with_tokens: u32,
+    outputs: BTreeMap<u32, Vec<u32>>,
+    usage: Usage,
+    endings: Vec<&'static str>,
+}
+
+impl Progress for Heard {
+    fn tokens_arrived(&mut self) {
+        self.events_with_tokens += 1;
+    }
+
+    fn output(&mut self, choice: u32, total: u32) {
+        self.outputs.entry(choice).or_default().push(total);
+    }
+
+    fn usage(&mut self, usage: Usage) {
+        self.usage.update(usage);
+    }
+
+    fn complete(&mut self) {
+        self.endings.push("complete");
+    }
+
+    fn fail(&mut self, _: &str) {
+        self.endings.push("fail");
+    }
+}
+
+fn relay(stream: &str, piece_bytes: usize, edits: ReplyEdits) -> Heard {
+    let (mut parser, mut heard) = (StreamParser::new(Api::Chat, edits), Heard::default());
+    for piece in stream.as_bytes().chunks(piece_bytes) {
+        let relayed = parser.push(Bytes::copy_from_slice(piece), &mut heard);
+        heard.relayed.extend(relayed);
+    }
+    let last = parser.finish(&mut heard);
+    heard.relayed.extend(last);
+    heard
+}
+
+fn whole(stream: &str) -> Heard {
+    relay(stream, usize::MAX, ReplyEdits::default())
+}
+
+fn text(heard: &Heard) -> &str {
+    str::from_utf8(&heard.relayed).unwrap()
+}
+
+#[test]
+fn every_captured_stream_passes_unchanged_and_counts_alike_however_it_is_cut() {
+    let bodies = exchanges(VLLM)
+        .chain(exchanges(LLAMACPP))
+        .map(|one| one["body"].as_str().unwrap().to_owned());
+    let mut streams: Vec<String> = bodies.filter(|body| body.starts_with("data:")).collect();
+    assert_eq!(streams.len(), 20);
+    streams.push(
+        "data: {\"choices\":[{\"text\":\"日本語\"}]}\n\n: ping\n\ndata: [DONE]\n\n".to_owned(),
+    );
+    for stream in streams.iter().flat_map(|lf| [lf.clone(), lf.replace('\n', "\r\n")]) {
+        let at_once = whole(&stream);
+        assert_eq!((text(&at_once), at_once.endings.len()), (&*stream, 1));
+        for piece_bytes in [1, 2, 7, 300] {
+            assert_eq!(relay(&stream, piece_bytes, ReplyEdits::default()), at_once);
+        }
+    }
+}
+
+#[test]
+fn counts_come_from_the_engine_and_a_role_chunk_is_no_token() {
+    let plain = whole(&body_of(VLLM, "chat_stream"));
+    assert_eq!((plain.events_with_tokens, plain.outputs.len()), (4, 0));
+
+    let grouped = whole(&body_of(VLLM, "chat_stream_interval_3"));
+    assert_eq!((grouped.outputs[&0].last(), grouped.usage.cached_tokens), (Some(&8), Some(128)));
+    assert!(grouped.events_with_tokens < 8);
+
+    let two = whole(&body_of(VLLM, "chat_stream_n2"));
+    assert_eq!(two.outputs, BTreeMap::from([(0, vec![1, 2, 3, 4]), (1, vec![1, 2, 3, 4])]));
+    assert_eq!(two.usage.output_tokens, Some(8));
+
+    let llama = whole(&body_of(LLAMACPP, "chat_stream_timings_per_token"));
+    assert_eq!((llama.outputs[&0].last(), llama.usage.cached_tokens), (Some(&6), Some(126)));
+}
+
+#[test]
+fn what_the_client_did_not_ask_for_is_counted_and_taken_out() {
+    let mut edits = ReplyEdits::default();
+    (edits.drop_final_usage, edits.drop_running_usage) = (true, true);
+    let heard = relay(&body_of(VLLM, "chat_stream_continuous_usage"), 50, edits);
+    assert_eq!(heard.outputs[&0], [1, 2, 3, 4]);
+    assert!(!text(&heard).contains("usage") && text(&heard).matches("data: {").count() == 5);
+
+    let mut edits = ReplyEdits::default();
+    edits.drop_running_timings = true;
+    let heard = relay(&body_of(LLAMACPP, "chat_stream_timings_per_token"), 50, edits);
+    assert_eq!(text(&heard).matches("\"timings\"").count(), 1, "the last chunk always has them");
+}
+
+#[test]
+fn a_stream_that_stops_short_ends_with_an_error_event_and_no_half_event() {
+    let stream = body_of(VLLM, "chat_stream");
+    let third_event = stream.match_indices("data:").nth(2).unwrap().0;
+    for cut in [third_event, third_event + 40] {
+        let heard = whole(&stream[..cut]);
+        let error = text(&heard).strip_prefix(&stream[..third_event]).unwrap();
+        assert!(error.starts_with("data: {\"error\":{\"message\":") && error.ends_with("}}\n\n"));
+        assert_eq!(heard.endings, ["fail"]);
+    }
+    let without_done = stream.strip_suffix("data: [DONE]\n\n").unwrap();
+    assert_eq!(whole(without_done).endings, ["complete"]);
+    assert_eq!(text(&whole(stream.trim_end())), stream);
+}
+
+#[test]
+fn an_error_that_clients_would_skip_is_followed_by_one_that_they_raise() {
+    let heard = whole("data: {\"object\":\"error\",\"message\":\"x\"}\n\ndata: [DONE]\n\n");
+    assert!(text(&heard).ends_with("\"code\":\"worker_failed\"}}\n\n"));
+    assert_eq!(heard.endings, ["fail"]);
+}
+
+#[test]
+fn an_endless_event_is_cut_off() {
+    let heard = relay(&"x".repeat(17 << 20), 1 << 20, ReplyEdits::default());
+    assert!(heard.relayed.len() < 300 && text(&heard).contains("larger than"));
+}

@@ -1,0 +1,6 @@
+//! The host with real schedulers, and backends that the tests script.
+
+mod guard;
+mod rows;
+mod simulation;
+mod support;

@@ -27,6 +27,9 @@ pub enum PromptError {
     /// The tokenizer could not encode the text.
     #[error("the tokenizer could not encode the prompt")]
     Encode,
+    /// Encoding it would take too much memory.
+    #[error("a message, or a word in it, is too long to tokenize")]
+    TooLong,
     /// Only chats and completions have known token ids.
     #[error("only chat and completion requests can be tokenized")]
     Unsupported,

@@ -17,6 +17,11 @@ use crate::{LoadError, PromptError};
 
 pub(crate) use self::gaps::byte_char;
 
+/// The most text between two added tokens: about two million tokens.
+const MAX_PIECE_BYTES: usize = 8 << 20;
+/// A word is merged whole, with some 45 bytes of state for each of its own.
+const MAX_WORD_BYTES: usize = 512 << 10;
+
 pub(crate) struct Encoder {
     pipeline: PipelineTokenizer,
     gaps: Option<Gaps>,
@@ -54,6 +59,11 @@ impl Encoder {
 
     /// Appends the ids of `text` alone.
     pub(crate) fn encode_into(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), PromptError> {
+        let is_one_word = |window: &[u8]| !window.iter().any(u8::is_ascii_whitespace);
+        let mut windows = text.as_bytes().chunks_exact(MAX_WORD_BYTES);
+        if text.len() > MAX_PIECE_BYTES || windows.any(is_one_word) {
+            return Err(PromptError::TooLong);
+        }
         let encode = AssertUnwindSafe(|| {
             let mut tokens = Vec::with_capacity(text.len() / 3);
             self.pipeline.encode_into(text, &EncodeOptions::no_specials(), &mut tokens)?;

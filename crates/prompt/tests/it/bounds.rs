@@ -120,3 +120,11 @@ fn deep_or_countless_values_in_a_request_are_safe() {
     let countless = Body::saying("").with("messages", format!("[{}0]", "0,".repeat(500_000)));
     assert!(countless.text(&tokenizer, Vllm).unwrap_err().to_string().contains("500,000 values"));
 }
+
+#[test]
+fn a_text_that_would_take_many_times_its_size_to_encode_is_refused() {
+    let tokenizer = Tokenizer::builtin();
+    for text in ["a".repeat(1 << 20), "a ".repeat(5 << 20)] {
+        assert_eq!(tokenizer.encode(&text), Err(PromptError::TooLong));
+    }
+}

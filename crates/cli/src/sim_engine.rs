@@ -11,6 +11,8 @@ use warmlane_core::{BlockSize, EngineKind, PoolRole};
 use warmlane_prompt::Tokenizer;
 use warmlane_sim::{Profile, ServerConfig, SimServer};
 
+use crate::serve::StopSignals;
+
 /// Serves a simulated vLLM, SGLang or llama.cpp engine, and prints its URL.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -85,9 +87,9 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let server = SimServer::start(args.into_config()?).await?;
     // Whoever reads the URL may send a signal at once.
-    let stop = stop_signal()?;
+    let mut stop = StopSignals::new()?;
     writeln!(std::io::stdout(), "{}", server.url())?;
-    stop.await;
+    stop.next().await;
     server.stop().await;
     Ok(())
 }
@@ -122,24 +124,6 @@ impl Args {
         config.handoff_timeout = self.handoff_timeout;
         Ok(config)
     }
-}
-
-#[cfg(unix)]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let (mut term, mut int) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = term.recv() => {}
-            _ = int.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    Ok(async { _ = tokio::signal::ctrl_c().await })
 }
 
 pub(crate) fn read_profile(path: &Path) -> anyhow::Result<Profile> {

@@ -70,7 +70,7 @@ impl Reply {
     }
 
     /// Its body, if it is not a stream and is held whole.
-    pub fn whole_body(&self) -> Option<&Bytes> {
+    pub(crate) fn whole_body(&self) -> Option<&Bytes> {
         self.rest.is_none().then_some(&self.first)
     }
 

@@ -8,6 +8,7 @@ use crate::{PromptError, json};
 
 /// Which API a request came through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum RequestKind {
     /// `/v1/chat/completions`.
     Chat,

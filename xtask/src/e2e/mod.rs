@@ -1,7 +1,7 @@
 //! `cargo xtask e2e NAME`: the release binary as its users run it, with real outside programs.
 
 mod install;
-mod tools;
+pub(crate) mod tools;
 
 use std::path::PathBuf;
 use std::process::Command;

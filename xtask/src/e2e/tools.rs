@@ -12,13 +12,13 @@ use crate::workspace::Workspace;
 const AIPERF: &str = "aiperf==0.13.0";
 const LLAMA_CPP: &str = "llama.cpp=*=cpu*";
 
-pub(super) struct Tools {
+pub(crate) struct Tools {
     cache: PathBuf,
     scripts: PathBuf,
 }
 
 impl Tools {
-    pub(super) fn new(workspace: &Workspace) -> Result<Self> {
+    pub(crate) fn new(workspace: &Workspace) -> Result<Self> {
         let default = || Some(env::home_dir()?.join(".cache/warmlane-e2e"));
         let cache = env::var_os("WARMLANE_E2E_CACHE").map(PathBuf::from).or_else(default);
         let cache = std::path::absolute(cache.context("CANNOT RUN: set WARMLANE_E2E_CACHE")?)?;
@@ -71,7 +71,7 @@ impl Tools {
         })
     }
 
-    fn virtual_env(&self, name: &str, requirements: &str) -> Result<PathBuf> {
+    pub(crate) fn virtual_env(&self, name: &str, requirements: &str) -> Result<PathBuf> {
         self.installed(name, requirements, |folder| {
             require("python3", "Python 3.11 or later")?;
             process::run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;

@@ -22,7 +22,7 @@ use crate::clients::{Ending, Quota};
 const ENGINES: usize = 4;
 const CRASHES: usize = 20;
 /// Slow steps that take any batch, so that every client's stream is open most of the time.
-const PROFILE: &str = "step_ms = 100\ntoken_us = 1";
+const PROFILE: &str = "step_ms = 250\ntoken_us = 1";
 /// Caches small enough to be full early in the run, so that later growth is a leak.
 const KV_TOKENS: &str = "400000";
 const TOKENIZER_CACHE: &str = "4MiB";
@@ -79,7 +79,7 @@ async fn main() -> Result<()> {
         "      up to {most_active} on workers at once; {cpu:.0?} of the router's CPU for each"
     );
     let mut verdict = Verdict::default();
-    verdict.expect(most_active >= 0.75 * clients as f64, "most clients were served at once");
+    verdict.expect(most_active >= 0.9 * clients as f64, "nearly all were served at once");
     judge_endings(&endings, &crashes, &mut verdict);
     judge_recovery(&router, &crashes, &mut verdict).await?;
     judge_levels(&samples, &mut verdict);

@@ -45,6 +45,7 @@ pub(super) fn start(endpoint: &str) -> anyhow::Result<RowsAsEvents> {
         exporter_setting("TIMEOUT").map_or(Ok(DEFAULT_TIMEOUT_MS), |millis| millis.parse());
     let timeout = Duration::from_millis(timeout.context("the timeout must be in milliseconds")?);
     let client: Box<dyn HttpClient> = if is_https {
+        #[allow(deprecated, reason = "the router has ring already, for its workers")]
         let provider = rustls::crypto::ring::default_provider();
         let tls = HttpsConnectorBuilder::new().with_provider_and_native_roots(provider)?;
         Box::new(HyperClient::new(tls.https_only().enable_http1().build(), timeout, None))

@@ -80,23 +80,24 @@ pub(super) fn for_each_row(
 ) {
     let line = line.unwrap_or_default();
     let text = str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::Borrowed);
-    let mut dropped_rows = reading.dropped_rows;
-    let mut take = |row: &Row<'_>| match row.kind() {
-        Some(kind) => visit(kind, row),
-        None => dropped_rows = dropped_rows.saturating_add(row.count("dropped_rows").unwrap_or(0)),
-    };
     let mut readable = false;
+    let mut take = |row: Row<'_>| {
+        readable = true;
+        match row.kind() {
+            Some(kind) => visit(kind, &row),
+            None => {
+                let dropped = row.count("dropped_rows").unwrap_or(0);
+                reading.dropped_rows = reading.dropped_rows.saturating_add(dropped);
+            }
+        }
+    };
     for row in objects(&text) {
         let wrapped = || WRAPPERS.iter().find_map(|name| row.text(name));
         match row.text("request_id").is_none().then(wrapped).flatten() {
-            Some(inner) => objects(inner).inspect(|_| readable = true).for_each(|row| take(&row)),
-            None => {
-                readable = true;
-                take(&row);
-            }
+            Some(inner) => objects(inner).for_each(&mut take),
+            None => take(row),
         }
     }
-    reading.dropped_rows = dropped_rows;
     reading.unreadable += u64::from(!readable);
 }
 

@@ -61,7 +61,8 @@ impl Outlook {
     }
 
     fn follow(&mut self, line: &Line, timing: &Timing) {
-        self.late_at = line.sent.front().map_or(f64::INFINITY, |oldest| oldest.late_at);
+        let oldest = line.sent.front().filter(|oldest| oldest.streamed);
+        self.late_at = oldest.map_or(f64::INFINITY, |oldest| oldest.late_at);
         self.steps = 2.0 * timing.overhead * line.sent.len() as f64;
         self.changes += 1;
     }
@@ -72,6 +73,8 @@ struct Sent {
     id: BookingId,
     work: Work,
     late_at: f64,
+    /// Only a streamed prompt can be seen to be late.
+    streamed: bool,
 }
 
 /// The prompts that one member has been sent and not finished computing, and the sample in the
@@ -110,6 +113,12 @@ impl Pace {
         &self.outlooks[slot.index()]
     }
 
+    /// The prompt that makes a member late, if it is.
+    pub(crate) fn late_prompt(&self, slot: Slot, now: Duration) -> Option<BookingId> {
+        let oldest = self.lines[slot.index()].sent.front()?;
+        (self.outlook(slot).lateness(now.as_secs_f64()) > 0.0).then_some(oldest.id)
+    }
+
     /// Starts a new member as a typical one.
     pub(crate) fn join(&mut self, slot: Slot) {
         if self.lines.len() <= slot.index() {
@@ -127,7 +136,7 @@ impl Pace {
     }
 
     /// Notes a prompt sent to a member that runs `active_tokens`, and says when it should be
-    /// computed. Only a `streamed` one can be seen to be late.
+    /// computed.
     pub(crate) fn sent(
         &mut self,
         (slot, id): (Slot, BookingId),
@@ -144,12 +153,12 @@ impl Pace {
         if ahead > noticeable {
             outlook.ready_at = outlook.free_at;
         }
-        let late_at = if streamed { outlook.free_at + noticeable } else { f64::INFINITY };
+        let late_at = outlook.free_at + noticeable;
         if line.sent.is_empty() {
             (line.since, line.active_tokens) = (clock, active_tokens);
         }
         line.left.add(work, 1.0);
-        line.sent.push_back(Sent { id, work, late_at });
+        line.sent.push_back(Sent { id, work, late_at, streamed });
         outlook.follow(line, timing);
         after(now, ahead)
     }
@@ -157,11 +166,15 @@ impl Pace {
     /// Notes that a prompt is no longer being computed, and whether it was `seen` to end just now.
     pub(crate) fn ended(&mut self, (slot, id): (Slot, BookingId), seen: bool, now: Duration) {
         let (line, outlook) = (&mut self.lines[slot.index()], &mut self.outlooks[slot.index()]);
-        let place = line.sent.iter().position(|sent| sent.id == id);
-        let Some(Sent { work, .. }) = place.and_then(|place| line.sent.remove(place)) else {
-            return;
-        };
+        let Some(place) = line.sent.iter().position(|sent| sent.id == id) else { return };
+        let Some(Sent { work, .. }) = line.sent.remove(place) else { return };
         let now = now.as_secs_f64();
+        // A late prompt that has been passed counts as done: its reply may just be silent.
+        for _ in 0..if seen { place } else { 0 } {
+            let Some(passed) = line.sent.pop_front_if(|sent| sent.late_at < now) else { break };
+            line.left.add(passed.work, -1.0);
+            line.done.add(passed.work, 1.0);
+        }
         line.left.add(work, -1.0);
         line.done.add(work, 1.0);
         line.done_prompts += 1;

@@ -100,7 +100,9 @@ impl Pool {
     pub fn first_token(&mut self, id: BookingId, now: Duration) {
         if let Some(flight) = flight_mut(&mut self.flights, id) {
             flight.computed = true;
-            self.end_prefill(id, true, now);
+            // In a reply that is not streamed, the first token comes with the last.
+            let seen = flight.assumed_done.is_none() || self.config.role == PoolRole::Prefill;
+            self.end_prefill(id, seen, now);
         }
     }
 
@@ -154,7 +156,13 @@ impl Pool {
             flight.is_some_and(|flight| self.caches.confirms(slot, &flight.claim.view))
         };
         let unstreamed = self.place(slot).into_iter().flat_map(|place| &place.unstreamed);
-        for id in unstreamed.copied().filter(stored).collect::<Vec<_>>() {
+        let done: Vec<_> = unstreamed.copied().filter(stored).collect();
+        // A stream can keep its first token back, as while it parses a tool call.
+        if let Some(id) = self.pace.late_prompt(slot, now).filter(stored) {
+            self.pace.ended((slot, id), false, now);
+            self.eased = true;
+        }
+        for id in done {
             self.end_prefill(id, true, now);
         }
     }

@@ -257,3 +257,40 @@ fn holding_does_not_cap_a_worker_that_prefills_in_parallel() {
     assert!(waits.iter().all(|wait| wait.as_secs() < 5));
     assert!(waits.len() > 1400, "{}", waits.len());
 }
+
+#[test]
+fn a_silent_stream_stops_counting_as_a_stall_once_it_is_stored_or_passed() {
+    for by_events in [true, false] {
+        let mut fleet = Fleet::trained(&[GPU], |_| ());
+        let wait = |bench: &mut Bench| {
+            let decision = bench.pool.query(&ask(0..1), bench.now).unwrap();
+            decision.winner_row().term("cost_wait").unwrap()
+        };
+        fleet.bench.place(&ask(0..160));
+        let later = fleet.bench.place(&ask(500..516));
+        fleet.bench.wait(10_000);
+        assert!(wait(&mut fleet.bench) > 9.0);
+        if by_events {
+            fleet.bench.pool.free(later.booking, fleet.bench.now);
+            fleet.bench.apply(W0, stored(0..160));
+        } else {
+            fleet.bench.pool.first_token(later.booking, fleet.bench.now);
+        }
+        assert!(wait(&mut fleet.bench) < 0.1);
+    }
+}
+
+#[test]
+fn the_end_of_an_unstreamed_reply_teaches_nothing() {
+    let mut fleet = Fleet::trained(&[GPU], |_| ());
+    fleet.bench.change_member(W0, |_| ());
+    let estimates = [(); 20].map(|()| {
+        let tokens = fleet.fresh(1000);
+        let grant = fleet.bench.place(&ask_with(tokens, |ask| ask.streamed = false));
+        fleet.bench.wait(30_000);
+        fleet.bench.pool.first_token(grant.booking, fleet.bench.now);
+        fleet.bench.finish(&grant);
+        term(&grant, "cost_prefill")
+    });
+    assert_eq!(estimates[0], estimates[19]);
+}

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 const STRIKES: u32 = 3;
 /// How long a worker that fails requests stays out, though its probes pass. It fails fast and so
 /// looks idle; let back at once, it would draw every first attempt.
-const COOL_DOWN: Duration = Duration::from_secs(2);
+const COOL_DOWN: Duration = Duration::from_secs(1);
 
 /// Whether a worker gets new requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

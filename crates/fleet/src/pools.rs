@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use warmlane_core::{Layout, PoolRole};
+use warmlane_core::{EngineKind, Layout, PoolRole};
 use warmlane_scheduler::Schedule;
 
 /// One scheduler for each role that a model's workers play.
@@ -30,9 +30,14 @@ impl Pools {
         self.get(role).is_some_and(Schedule::has_capacity)
     }
 
-    /// Whether any worker that can produce output is in use.
+    /// Whether the workers in use can serve a request. SGLang's decode workers need a prefill one.
     pub fn can_serve(&self) -> bool {
-        self.has(PoolRole::Aggregated) || self.has(PoolRole::Decode)
+        let decodes_alone = |pool: &dyn Schedule| {
+            pool.layouts().iter().any(|layout| layout.engine() != EngineKind::Sglang)
+        };
+        let has_prompts_computed =
+            || self.has(PoolRole::Prefill) || self.get(PoolRole::Decode).is_some_and(decodes_alone);
+        self.has(PoolRole::Aggregated) || self.has(PoolRole::Decode) && has_prompts_computed()
     }
 
     /// Each distinct layout among the pools' workers.

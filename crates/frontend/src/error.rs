@@ -46,8 +46,10 @@ impl ApiError {
         Self::turned_away(StatusCode::BAD_REQUEST, code, message)
     }
 
-    pub(crate) fn count(&self, observer: &dyn Observer) {
+    /// Logs and counts a request that ends here. The message may quote the client, so it stays out.
+    pub(crate) fn report(&self, observer: &dyn Observer) {
         if self.is_rejection {
+            tracing::info!(status = self.status.as_u16(), why = self.code, "turned away");
             observer.observe(Observation::Rejected(self.code));
         }
     }

@@ -8,9 +8,8 @@ use http::HeaderMap;
 use parking_lot::RwLock;
 use tokio::sync::Semaphore;
 use tracing::Span;
-use warmlane_core::{EngineKind, PoolRole};
 use warmlane_engines::{Answer, Call, Reply};
-use warmlane_fleet::{AddError, Fleet, Pools, WorkerSpec};
+use warmlane_fleet::{AddError, Fleet, WorkerSpec};
 use warmlane_host::Serve;
 use warmlane_observe::{Gauges, Recorder};
 use warmlane_prompt::Tokenize;
@@ -156,7 +155,7 @@ impl Frontend {
             return Some("the router is shutting down");
         }
         let mut servable = self.fleet.routes();
-        servable.retain(|route| can_serve(route.pools()));
+        servable.retain(|route| route.pools().can_serve());
         let loading = |model| matches!(self.tokenizers.of(model), TokenizerState::Loading);
         if servable.is_empty() {
             Some("no worker is available")
@@ -171,14 +170,4 @@ impl Frontend {
     pub(crate) fn access(&self) -> Arc<Access> {
         self.access.read().clone()
     }
-}
-
-/// SGLang's decode workers can do nothing without a prefill worker.
-fn can_serve(pools: &Pools) -> bool {
-    let decodes_alone = || {
-        let layouts = pools.get(PoolRole::Decode).map(|pool| pool.layouts()).unwrap_or_default();
-        layouts.iter().any(|layout| layout.engine() != EngineKind::Sglang)
-    };
-    pools.has(PoolRole::Aggregated)
-        || pools.has(PoolRole::Decode) && (pools.has(PoolRole::Prefill) || decodes_alone())
 }

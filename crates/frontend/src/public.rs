@@ -49,9 +49,9 @@ async fn infer(frontend: Arc<Frontend>, api: Api, request: Request) -> Response 
     if let Some(join_trace) = &frontend.trace_context {
         join_trace(&span, &mut head.headers);
     }
-    let forwarded = forward(&frontend, id, api, head, body).instrument(span).await;
+    let forwarded = forward(&frontend, id, api, head, body).instrument(span.clone()).await;
     let mut response = forwarded.unwrap_or_else(|error| {
-        error.count(&*frontend.recorder);
+        span.in_scope(|| error.report(&*frontend.recorder));
         error.into_response()
     });
     set(response.headers_mut(), REQUEST_ID, id_header);

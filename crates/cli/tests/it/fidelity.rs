@@ -66,6 +66,8 @@ async fn bad_requests_are_answered_in_openais_shape_and_reach_no_engine() {
         assert_eq!(router.send(request).await.error(), (status, code.into()));
     }
     assert_eq!(engine.stats().requests, 0);
+    until_eq!(router.rows("turned away").len(), 8);
+    assert!(router.rows("turned away").iter().all(|row| row["request_id"].is_string()));
     assert_eq!(router.metric("warmlane_rejections_total{reason=\"invalid_json\"}").await, 5.0);
     router.settles().await;
 }

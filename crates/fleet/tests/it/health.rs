@@ -29,12 +29,12 @@ fn failed() -> Signal {
 }
 
 #[tokio::test(start_paused = true)]
-async fn three_failures_in_a_row_take_a_worker_out_for_two_seconds() {
+async fn three_failures_in_a_row_take_a_worker_out_for_a_second() {
     let (fleet, [worker, _other]) = healthy();
     let broken_run = [failed(), failed(), Signal::RequestServed, failed(), failed()];
     assert_eq!(after(&fleet, &worker, &broken_run), State::Healthy);
     assert_eq!(after(&fleet, &worker, &[failed(), Signal::ProbePassed]), State::Down);
-    tokio::time::sleep(Duration::from_secs(2)).await;
+    tokio::time::sleep(Duration::from_secs(1)).await;
     assert_eq!(after(&fleet, &worker, &[Signal::ProbePassed]), State::Healthy);
 }
 

@@ -57,7 +57,7 @@ pub async fn serve(
         let message = format!("the router already has {} connections", limits.max_connections);
         let error =
             ApiError::turned_away(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", message);
-        error.count(&*observer);
+        error.report(&*observer);
         if let Ok(turn) = refusals.clone().try_acquire_owned() {
             tokio::spawn(async move {
                 let _ = timeout(REFUSAL_TIME, refuse(stream, &error)).await;

@@ -124,6 +124,7 @@ impl Row<'_> {
             "candidate" if in_pool() => Some(Kind::Candidate),
             "selected" if in_pool() => Some(Kind::Selected),
             "finished" if self.text("outcome").is_some() => Some(Kind::Finished),
+            "turned away" => Some(Kind::Incident),
             _ => matches!(self.text("level")?, "WARN" | "ERROR").then_some(Kind::Incident),
         }
     }

@@ -27,7 +27,9 @@ def replay(aiperf: str, url: str, requests: list[str]) -> dict[str, Any]:
         quiet = ["--ui-type", "none", "--no-gpu-telemetry", "--no-server-metrics"]
         command = [aiperf, "profile", *target, *load, "--fixed-schedule", *quiet]
         command += ["--tokenizer", SMOLLM2, "--artifact-dir", folder]
-        subprocess.run(command, cwd=folder, env=environment({"HF_HUB_OFFLINE": None}), check=True)
+        # aiperf fails on a model that is only partly in the hub's cache, so it gets a new cache.
+        hub = {"HF_HOME": f"{folder}/hub", "HF_HUB_CACHE": None, "HF_HUB_OFFLINE": None}
+        subprocess.run(command, cwd=folder, env=environment(hub), check=True)
         return dict(json.loads(Path(folder, "profile_export_aiperf.json").read_bytes()))
 
 

@@ -58,7 +58,7 @@ impl Spread {
     /// if it is the first to, and so continues a conversation; else whether a copy is due.
     pub(crate) fn copy_is_due(&self, fork: BlockHash, holders: u32) -> Option<bool> {
         let (hash, branches) = self.forks[place(fork)];
-        (hash == fork).then(|| branches / BRANCHES_PER_COPY >= holders)
+        (hash == fork).then_some(branches / BRANCHES_PER_COPY >= holders)
     }
 
     /// Counts a prompt that branched after the block `fork`.

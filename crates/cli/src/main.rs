@@ -10,12 +10,14 @@ mod router;
 mod serve;
 mod sim_engine;
 
+use std::error::Error;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use tokio::runtime::{Builder, Runtime};
+use warmlane_fleet::SpecError;
 
 use crate::config::{Settings, Sources};
 
@@ -54,7 +56,13 @@ fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<ExitCode> {
-    let matches = Command::command().get_matches();
+    let matches = Command::command().try_get_matches().or_else(|error| {
+        match error.source().and_then(|cause| cause.downcast_ref()) {
+            // clap would repeat the value, and so the password.
+            Some(SpecError::Credentials) => Err(SpecError::Credentials),
+            _ => error.exit(),
+        }
+    })?;
     let sources = || matches.subcommand().map(|(_, flags)| Sources::new(flags)).unwrap_or_default();
     match Command::from_arg_matches(&matches)? {
         Command::Serve(_) => serve::run(&sources())?,

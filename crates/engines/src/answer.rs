@@ -29,7 +29,7 @@ impl Answer {
     pub(crate) fn new(status: StatusCode, headers: HeaderMap, body: Bytes, host: &str) -> Self {
         let message = error_field(&body, "message")
             .and_then(|message| Some(message.as_str()?.chars().take(MAX_MESSAGE_CHARS).collect()))
-            .filter(|message: &String| !may_hold_address(message, host));
+            .filter(|message: &String| !may_hold_address(message) && !message.contains(host));
         Self { status, headers, body, message }
     }
 
@@ -44,6 +44,7 @@ impl Answer {
     pub(crate) fn into_failure(self) -> Failure<Self> {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => FailureKind::Busy,
+            StatusCode::NOT_IMPLEMENTED => FailureKind::Invalid,
             status if status.is_client_error() => FailureKind::Invalid,
             _ => FailureKind::Faulted,
         };
@@ -73,9 +74,8 @@ fn error_field(body: &[u8], name: &str) -> Option<Value> {
     }
 }
 
-fn may_hold_address(message: &str, host: &str) -> bool {
+pub(crate) fn may_hold_address(message: &str) -> bool {
     let mut numbers = message.split(|c: char| !c.is_ascii_digit() && c != '.');
     message.contains("://")
-        || message.contains(host)
         || numbers.any(|number| number.trim_matches('.').parse::<Ipv4Addr>().is_ok())
 }

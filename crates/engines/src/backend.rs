@@ -103,7 +103,7 @@ impl Backend for Engines {
             edits = rewrite.ask_for_usage(engine, self.config.running_usage);
         }
         let mut reply = self.forward(call, rewrite, target, false).await?;
-        reply.edits = ReplyEdits { omits_misses: reply.edits.omits_misses, ..edits };
+        reply.edits = ReplyEdits { cache_figure: reply.edits.cache_figure, ..edits };
         Ok(reply)
     }
 

@@ -6,6 +6,7 @@ use std::fmt;
 use bytes::Bytes;
 use bytestring::ByteString;
 use http::header::{self, HeaderMap, HeaderName};
+use serde::de::IgnoredAny;
 
 use crate::{JsonError, Object};
 
@@ -103,6 +104,25 @@ impl Call {
     /// Whether it asks for a stream.
     pub fn streamed(&self) -> bool {
         self.streamed
+    }
+
+    /// Whether it makes one sequence, rather than several choices or a batch of prompts.
+    pub fn is_one_sequence(&self) -> bool {
+        let is_list = |json: &&str| {
+            json.strip_prefix('[')
+                .is_some_and(|rest| rest.trim_ascii_start().starts_with(['"', '[']))
+        };
+        let batch =
+            self.body.get("prompt").filter(is_list).map(serde_json::from_str::<Vec<IgnoredAny>>);
+        self.body.read("n").unwrap_or(1) <= 1
+            && batch.and_then(Result::ok).is_none_or(|all| all.len() <= 1)
+    }
+
+    /// Whether the engine will pass over blocks that the index shows: it must compute every token
+    /// to give its log-probability, and SGLang's events do not show its `extra_key`.
+    pub(crate) fn bypasses_cache(&self) -> bool {
+        let is_set = |key| self.body.get(key).is_some_and(|json| !matches!(json, "null" | "false"));
+        is_set("prompt_logprobs") || is_set("extra_key") || is_set("echo") && is_set("logprobs")
     }
 }
 

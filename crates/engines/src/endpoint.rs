@@ -1,29 +1,31 @@
 //! One worker, as an HTTP server.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use http::{Method, StatusCode, Uri};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 use warmlane_core::EngineKind;
 use warmlane_fleet::{Address, Facts, Signal};
 use warmlane_host::{Failure, FailureKind};
 
 use crate::call::DP_RANK;
-use crate::transport::{Origin, Outgoing};
-use crate::{Answer, Call, Reply, TransportError};
+use crate::stream::CacheFigure;
+use crate::transport::{HUNG_AFTER, Origin, Outgoing};
+use crate::{Answer, Call, DiscoveryError, Reply, TransportError};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// SGLang's health check generates a token, and so waits its turn behind real requests.
 const SGLANG_PROBE_TIMEOUT: Duration = Duration::from_secs(25);
 /// vLLM's metrics take some 60 kB for each rank.
 const MAX_PROBE_REPLY_BYTES: usize = 64 << 20;
-const SILENCES_TO_SEVER: u64 = 4;
+const PROBES_TO_SEVER: u64 = 3;
 const SGLANG_BOOTSTRAP_PORT: u16 = 8998;
 
 /// A worker's HTTP side: its pooled connections, and how to speak to it.
@@ -32,8 +34,11 @@ pub struct Endpoint {
     origin: Arc<Origin>,
     authorization: Option<HeaderValue>,
     manner: RwLock<Manner>,
-    silent_probes: AtomicU64,
-    /// See [`ReplyEdits::omits_misses`](crate::ReplyEdits::omits_misses).
+    /// When its probes began to fail, and how many have.
+    failing: Mutex<Option<(Instant, u64)>>,
+    /// It refused the router's key when last asked.
+    pub(crate) locked_out: AtomicBool,
+    /// It reports cached tokens only on a hit.
     pub(crate) omits_misses: AtomicBool,
 }
 
@@ -42,35 +47,51 @@ pub struct Endpoint {
 pub(crate) struct Manner {
     pub(crate) engine: EngineKind,
     pub(crate) ranks: u32,
+    /// Above 0 on one node of a larger vLLM deployment, whose requests count from its own first rank.
+    first_rank: u32,
     pub(crate) bootstrap_port: u16,
 }
 
 impl Endpoint {
     pub(crate) fn new(address: Address, authorization: Option<HeaderValue>) -> Self {
-        let manner =
-            Manner { engine: EngineKind::Generic, ranks: 1, bootstrap_port: SGLANG_BOOTSTRAP_PORT };
+        let manner = Manner {
+            engine: EngineKind::Generic,
+            ranks: 1,
+            first_rank: 0,
+            bootstrap_port: SGLANG_BOOTSTRAP_PORT,
+        };
         let origin = Origin::new(address.tls(), address.host(), address.port());
         Self {
             address,
             origin,
             authorization,
             manner: RwLock::new(manner),
-            silent_probes: 0.into(),
+            failing: Mutex::default(),
+            locked_out: false.into(),
             omits_misses: false.into(),
         }
     }
 
     /// Asks whether the worker is alive, and closes connections that have been idle too long.
     ///
-    /// A worker that has hung, or whose machine has vanished, never closes its connections. After
-    /// several probes in a row have met silence, all of its requests are failed here.
+    /// A worker that has hung, or whose machine has vanished, never closes its connections. Once its
+    /// probes have failed for a while, the requests on which it has been silent as long are failed.
     pub async fn probe(&self) -> Signal {
         self.origin.sweep();
+        let began = Instant::now();
         let answer = self.ask("/health", None).await;
-        if !answer.as_ref().is_err_and(TransportError::is_silence) {
-            self.silent_probes.store(0, Ordering::Relaxed);
-        } else if self.silent_probes.fetch_add(1, Ordering::Relaxed) + 1 >= SILENCES_TO_SEVER {
+        let may_be_hung = match &answer {
+            Ok((status, _)) => status.is_server_error(),
+            Err(error) => !error.is_refusal(),
+        };
+        if self.has_hung(may_be_hung.then_some(began)) {
             self.origin.sever();
+        }
+        // `/health` needs no key, so it says nothing of one that has stopped working.
+        if self.locked_out.load(Ordering::Relaxed)
+            && let Err(error @ DiscoveryError::Unauthorized(_)) = self.list_models().await
+        {
+            return Signal::ProbeFailed(error.to_string());
         }
         match answer {
             // A server without this route has still shown that it is there.
@@ -79,6 +100,14 @@ impl Endpoint {
             Err(error @ TransportError::Connect(_)) => Signal::Unreachable(error.to_string()),
             Err(error) => Signal::ProbeFailed(format!("/health failed: {error}")),
         }
+    }
+
+    /// Counts a probe that failed, having begun at `failed_at`, or one that did not.
+    fn has_hung(&self, failed_at: Option<Instant>) -> bool {
+        let mut failing = self.failing.lock();
+        *failing = failed_at.map(|at| failing.map_or((at, 1), |(since, count)| (since, count + 1)));
+        failing
+            .is_some_and(|(since, count)| count >= PROBES_TO_SEVER && since.elapsed() >= HUNG_AFTER)
     }
 
     /// The token ids that the engine makes of a chat, where it has a route that tells.
@@ -110,10 +139,12 @@ impl Endpoint {
     }
 
     pub(crate) fn adopt(&self, facts: &Facts) {
-        let highest_rank = facts.ranks.iter().map(|rank| rank.dp_rank).max().unwrap_or(0);
+        let numbers = || facts.ranks.iter().map(|rank| rank.dp_rank);
+        let (first_rank, last_rank) = (numbers().min().unwrap_or(0), numbers().max().unwrap_or(0));
         *self.manner.write() = Manner {
             engine: facts.engine,
-            ranks: highest_rank.saturating_add(1),
+            ranks: (last_rank - first_rank).saturating_add(1),
+            first_rank,
             bootstrap_port: facts.bootstrap_port.unwrap_or(SGLANG_BOOTSTRAP_PORT),
         };
     }
@@ -133,7 +164,8 @@ impl Endpoint {
             (_, Some(query)) => self.uri(&format!("{}?{query}", call.api().path())),
         };
         let path = path.map_err(|error| Failure::new(FailureKind::Invalid, error.to_string()))?;
-        let has_ranks = self.manner().ranks > 1;
+        let Manner { ranks, first_rank, .. } = self.manner();
+        let local_rank = (ranks > 1).then(|| dp_rank.saturating_sub(first_rank));
         let headers = || {
             let mut headers = self.completed(call.headers.clone(), own_account);
             // The body is known to be JSON, whatever the client called it.
@@ -141,13 +173,19 @@ impl Endpoint {
             if !declared.is_some_and(|kind| kind.starts_with(b"application/json")) {
                 headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             }
-            headers.extend(has_ranks.then(|| (DP_RANK, HeaderValue::from(dp_rank))));
+            headers.extend(local_rank.map(|rank| (DP_RANK, HeaderValue::from(rank))));
             headers
         };
         let outgoing = Outgoing { method: Method::POST, path, headers: &headers, body, patience };
         let (head, exchange) = self.origin.send(outgoing).await?;
         let mut reply = Reply::begin(call.api(), head, exchange, self.address.host()).await?;
-        reply.edits.omits_misses = self.omits_misses.load(Ordering::Relaxed);
+        reply.edits.cache_figure = if call.bypasses_cache() {
+            CacheFigure::Meaningless
+        } else if self.omits_misses.load(Ordering::Relaxed) {
+            CacheFigure::AbsentOnAMiss
+        } else {
+            CacheFigure::AsReported
+        };
         Ok(reply)
     }
 
@@ -186,6 +224,10 @@ impl Endpoint {
         body: Option<&Value>,
     ) -> Result<Option<T>, TransportError> {
         let (status, reply) = self.ask(path, body).await?;
+        if matches!(status.as_u16(), 502..=504) {
+            // Taking this for an absent route would lose the engine's events for good.
+            return Err(TransportError::Broken(format!("{path} answered {status}")));
+        }
         Ok(status.is_success().then(|| serde_json::from_slice(&reply).ok()).flatten())
     }
 

@@ -20,6 +20,10 @@ const TRANSFER_FIELDS: [&str; 6] = [
     "disagg_prefill_dp_rank",
 ];
 
+/// vLLM also takes transfer fields from `vllm_xargs`. With the last key it announces reused blocks
+/// again, and the index would count phantom copies.
+const UNSAFE_EXTRAS: [&str; 3] = [KV_TRANSFER, "ec_transfer_params", "kv_cache_report_mode"];
+
 /// What lets a decode worker fetch a prefill worker's KV blocks.
 #[derive(Clone, Debug)]
 pub struct Ticket(Fields);
@@ -59,11 +63,11 @@ impl<'a> Rewrite<'a> {
     pub(crate) fn of(call: &'a Call) -> Self {
         let present = TRANSFER_FIELDS.into_iter().filter(|key| call.body.get(key).is_some());
         let mut edits = present.fold(Edits::default(), Edits::remove);
-        // With this, vLLM announces reused blocks again, and the index would count phantom copies.
-        const REPORT_MODE: &str = "kv_cache_report_mode";
-        if let Some(extra) = call.body.object("vllm_xargs").filter(|x| x.get(REPORT_MODE).is_some())
+        let unsafe_extras = UNSAFE_EXTRAS.into_iter().fold(Edits::default(), Edits::remove);
+        if let Some(extra) = call.body.object("vllm_xargs")
+            && extra.is_changed_by(&unsafe_extras)
         {
-            edits = edits.set("vllm_xargs", extra.edited(&Edits::default().remove(REPORT_MODE)));
+            edits = edits.set("vllm_xargs", extra.edited(&unsafe_extras));
         }
         Self { call, edits }
     }

@@ -83,7 +83,9 @@ pub(crate) async fn read(
 ) -> Result<(Bytes, Claim), ApiError> {
     let mut claim = Claim { budget: budget.clone(), bytes: 0 };
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
-    if let Err(refusal) = claim.grow_to(declared, limits) {
+    // The trial claim is given back at once: only bytes that have come count, or a few clients that
+    // declare a length and then stall would shut out all others.
+    if let Err(refusal) = (Claim { budget: budget.clone(), bytes: 0 }).grow_to(declared, limits) {
         discard(body, headers);
         return Err(refusal);
     }
@@ -106,11 +108,10 @@ async fn collect(body: &mut Body, claim: &mut Claim, limits: &Limits) -> Result<
     while let Some(frame) = body.frame().await {
         let cut_off = |_| ApiError::bad_request("body_incomplete", "the body was cut off");
         let Ok(data) = frame.map_err(cut_off)?.into_data() else { continue };
+        claim.grow_to(whole.len() + data.len(), limits)?;
         if declared == Some(data.len() as u64) {
             return Ok(data);
         }
-        claim.grow_to(whole.len() + data.len(), limits)?;
-        whole.reserve(claim.bytes - whole.len());
         whole.extend_from_slice(&data);
     }
     Ok(whole.into())

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::StatusCode;
 use http::request::Parts;
 use tokio::time::Instant;
-use warmlane_core::{Namespace, Prompt, RequestId};
+use warmlane_core::{EngineKind, Namespace, PoolRole, Prompt, RequestId};
 use warmlane_engines::{Api, Call};
 use warmlane_fleet::{Route, RouteError};
 use warmlane_host::Job;
@@ -87,7 +87,12 @@ impl Frontend {
                 ApiError::bad_request("unknown_worker", message)
             })
         });
-        let splittable = call.api().has_choices();
+        // vLLM hands over one sequence's blocks, and would decode every other from them too.
+        let takes_batches =
+            || route.pools().layouts().iter().all(|l| l.engine() == EngineKind::Sglang);
+        let has_pools = route.pools().get(PoolRole::Prefill).is_some();
+        let splittable =
+            has_pools && call.api().has_choices() && (call.is_one_sequence() || takes_batches());
         let mut job = Job::new(ask, call);
         if let Some(worker) = pinned.transpose()? {
             job.pinned_role = worker.spec().role;

@@ -74,6 +74,11 @@ async fn forward(
     let (mut response, target) = match frontend.host.serve(route.pools(), job).await {
         Ok(served) => (served.reply.relay(served.guard).map(Body::new), served.target),
         Err(ServeError::Failed { target, failure }) if failure.kind == FailureKind::Invalid => {
+            // An error holds no address, and a worker's default name is one.
+            let worker = frontend.fleet.worker(target.worker());
+            if worker.is_none_or(|worker| worker.name().contains(worker.spec().address.host())) {
+                return Ok(failure_response(failure));
+            }
             (failure_response(failure), target)
         }
         Err(ServeError::Failed { failure, .. }) => return Ok(failure_response(failure)),

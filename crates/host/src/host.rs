@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use tokio::sync::Semaphore;
-use warmlane_core::PoolRole;
+use warmlane_core::{PoolRole, Target};
 use warmlane_fleet::{Monitor, Pools, Signal};
 use warmlane_observe::{Decided, Observation, Observer, Outcome};
 use warmlane_scheduler::{Ask, Refusal};
@@ -89,25 +89,35 @@ impl<B: Backend> Host<B> {
     async fn attempt_until_served(
         &self,
         attempts: &mut Attempts<'_, B>,
-    ) -> Result<(B::Reply, warmlane_core::Target), ServeError<B::Answer>> {
+    ) -> Result<(B::Reply, Target), ServeError<B::Answer>> {
         let mut budget = Budget::new(self.retries);
         let mut last_failure = None;
+        // An engine's own error may be the request's doing, which shows if the next gives one too.
+        let mut suspects = Suspects { monitor: &*self.witnesses.monitor, accused: Vec::new() };
         loop {
             let (target, failure) = match attempts.next().await {
-                Ok(served) => return Ok(served),
+                Ok(served) => {
+                    suspects.blame();
+                    return Ok(served);
+                }
                 Err(ServeError::Failed { target, failure }) => (target, failure),
                 Err(ServeError::Refused(Refusal::NoWorker)) if forgive(attempts.ask()) => continue,
                 Err(refused @ ServeError::Refused(Refusal::Overloaded(_))) => return Err(refused),
                 Err(refused) => return Err(last_failure.unwrap_or(refused)),
             };
-            let signal = match failure.kind {
+            let why = failure.why.clone();
+            match failure.kind {
                 FailureKind::Invalid => return Err(ServeError::Failed { target, failure }),
-                FailureKind::Busy => None,
-                FailureKind::Faulted => Some(Signal::RequestFailed(failure.why.clone())),
-                FailureKind::Unreachable => Some(Signal::Unreachable(failure.why.clone())),
-            };
-            if let Some(signal) = signal {
-                self.witnesses.monitor.failed(&target, signal);
+                FailureKind::Busy => {}
+                FailureKind::Faulted if failure.answer.is_some() => {
+                    suspects.accused.push((target.clone(), why));
+                }
+                FailureKind::Faulted => {
+                    suspects.monitor.failed(&target, Signal::RequestFailed(why))
+                }
+                FailureKind::Unreachable => {
+                    suspects.monitor.failed(&target, Signal::Unreachable(why))
+                }
             }
             let ask = attempts.ask();
             let (request_id, worker) = (ask.id.as_str(), target.worker());
@@ -127,6 +137,29 @@ fn forgive(ask: &mut Ask) -> bool {
     let earlier = ask.avoid.len().saturating_sub(1);
     ask.avoid.drain(..earlier);
     earlier > 0
+}
+
+/// The workers that answered one request with a server error. They are blamed if another served
+/// it, or if it had only the one try.
+struct Suspects<'a> {
+    monitor: &'a dyn Monitor,
+    accused: Vec<(Target, String)>,
+}
+
+impl Suspects<'_> {
+    fn blame(&mut self) {
+        for (target, why) in self.accused.drain(..) {
+            self.monitor.failed(&target, Signal::RequestFailed(why));
+        }
+    }
+}
+
+impl Drop for Suspects<'_> {
+    fn drop(&mut self) {
+        if self.accused.len() == 1 {
+            self.blame();
+        }
+    }
 }
 
 struct Budget {

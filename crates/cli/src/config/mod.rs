@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, Parser};
 
@@ -86,7 +86,7 @@ fn from_variables(
     variables: impl Iterator<Item = (String, String)>,
 ) -> anyhow::Result<(Layer, Vec<String>)> {
     let (mut layer, mut warnings) = (Layer::new(), Vec::new());
-    for (variable, value) in variables.filter(|(_, value)| !value.trim().is_empty()) {
+    for (variable, value) in variables {
         let Some(name) = variable.strip_prefix(VARIABLE_PREFIX).map(flag_name) else { continue };
         let Some(repeatable) = is_repeatable(&name) else {
             // Not an error: Kubernetes makes variables such as WARMLANE_PORT for a service.
@@ -99,6 +99,11 @@ fn from_variables(
         let separates = |c: char| repeatable && matches!(c, ';' | '\n');
         let values = value.split(separates).map(str::trim).filter(|value| !value.is_empty());
         let values: Vec<String> = values.map(str::to_owned).collect();
+        if values.is_empty() {
+            // A secret that was never set expands to nothing, and must not leave a port open.
+            ensure!(!matches!(&*name, "api-key" | "admin-token"), "{variable} is empty");
+            continue;
+        }
         values.iter().try_for_each(|value| check(&name, value)).context(variable)?;
         layer.insert(name, values);
     }

@@ -58,3 +58,12 @@ async fn the_admin_port_refuses_other_sites_pages() {
         assert_eq!(router.ask(request).await.status, status, "{name}: {value}");
     }
 }
+
+#[tokio::test]
+async fn an_empty_key_or_a_password_in_a_url_stops_the_start() {
+    let mut command = Router::command(&[]);
+    command.env("WARMLANE_API_KEY", "");
+    assert_eq!(run(command).await, (false, "error: WARMLANE_API_KEY is empty\n".into()));
+    let (started, said) = run(Router::command(&["--worker=http://me:hush@a:1"])).await;
+    assert!(!started && said.contains("password") && !said.contains("hush"), "{said}");
+}

@@ -139,3 +139,13 @@ async fn remote_prefill_is_skipped_when_the_decode_worker_has_most_of_the_prompt
     assert_eq!(router.send(prompt(1, 9)).await.cached_tokens(), 128);
     assert_eq!(requests_of(&engines), [1, 2]);
 }
+
+#[tokio::test]
+async fn vllm_decodes_a_batch_alone_because_a_ticket_covers_one_sequence() {
+    let (engines, router) = pair(EngineKind::Vllm, &[]).await;
+    router.send(prompt(1, 2).with("n", 2)).await.worker();
+    router.send(prompt(1, 2).with("prompt", json!(["one", "two"]))).await.worker();
+    assert_eq!(requests_of(&engines), [0, 2]);
+    router.send(prompt(1, 2).with("prompt", json!(["one"]))).await.worker();
+    assert_eq!(requests_of(&engines), [1, 3]);
+}

@@ -136,3 +136,18 @@ async fn an_engine_that_closes_idle_connections_causes_no_error() {
     }
     router.send(prompt(1, 1)).await.worker();
 }
+
+#[tokio::test]
+async fn a_request_that_fails_everywhere_counts_against_nobody() {
+    let engines = engines(4).await;
+    let router = Router::over(&engines, &[]).await;
+    for (status, attempts) in [(501, 1), (500, 3)] {
+        engines.iter().for_each(|e| e.set_faults(|f| f.reject = Some((status, Duration::ZERO))));
+        let before: u64 = requests_of(&engines).iter().sum();
+        for seed in 0..20 {
+            assert_eq!(router.send(prompt(seed, 1)).await.status, status);
+        }
+        assert_eq!(requests_of(&engines).iter().sum::<u64>() - before, 20 * attempts);
+        assert_eq!(router.column("state").await, ["healthy"; 4]);
+    }
+}

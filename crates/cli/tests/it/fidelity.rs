@@ -39,7 +39,8 @@ async fn fields_that_steer_the_engines_cache_are_removed_however_they_are_spelle
     let engine = engine().await;
     let router = Router::over([&engine], &[]).await;
     let body = r#"{"kv_transfer_par\u0061ms": {"remote_host": "x"}, "prompt": [10, 11], "bootstrap_room": 1,
-        "vllm_xargs": {"kv_cache_report_mode": "full", "mine": 1}, "kv_transfer_params": {}}"#;
+        "vllm_xargs": {"kv_cache_report_mode": "full", "mine": 1, "kv_transfer_params": "x"},
+        "kv_transfer_params": {}}"#;
     router.send(Post::raw("/v1/completions", body)).await.worker();
     assert_eq!(last_body(&engine), json!({"prompt": [10, 11], "vllm_xargs": {"mine": 1}}));
 }

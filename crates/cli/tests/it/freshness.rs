@@ -110,3 +110,17 @@ async fn without_replay_a_new_router_counts_orphans_and_affinity_recovers() {
     assert!(router.metric(orphans).await > 0.0);
     assert_eq!(router.problems().await, ["index_incomplete"]);
 }
+
+#[tokio::test]
+async fn the_miss_of_a_request_that_passes_over_the_cache_is_not_held_against_the_index() {
+    let engine = engine().await;
+    let router = Router::over([&engine], &[LINEAR]).await;
+    router.send(prompt(1, 8)).await;
+    engine.clear_cache_silently();
+    assert_eq!(router.send(prompt(1, 8).with("prompt_logprobs", 1)).await.cached_tokens(), 0);
+    assert_eq!(
+        router.metric("warmlane_reported_prompt_tokens_total").await,
+        129.0,
+        "only the first"
+    );
+}

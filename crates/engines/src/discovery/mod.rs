@@ -5,6 +5,8 @@ mod sglang;
 mod sockets;
 mod vllm;
 
+use std::sync::atomic::Ordering;
+
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::Value;
@@ -42,7 +44,7 @@ struct ModelList {
 
 /// Servers differ in the types of the optional fields, so those are read leniently.
 #[derive(Deserialize)]
-struct Listed {
+pub(crate) struct Listed {
     id: String,
     #[serde(flatten)]
     rest: serde_json::Map<String, Value>,
@@ -111,9 +113,11 @@ impl Endpoint {
         Ok(Some(facts))
     }
 
-    async fn list_models(&self) -> Result<Vec<Listed>, DiscoveryError> {
+    pub(crate) async fn list_models(&self) -> Result<Vec<Listed>, DiscoveryError> {
         let (status, body) = self.ask("/v1/models", None).await?;
-        if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+        let locked_out = matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
+        self.locked_out.store(locked_out, Ordering::Relaxed);
+        if locked_out {
             return Err(DiscoveryError::Unauthorized(status));
         }
         if !status.is_success() {

@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use warmlane_host::{Progress, Usage};
 
-use crate::ReplyEdits;
+use super::{CacheFigure, ReplyEdits};
 
 /// An event's data, and where it lies if it is on one line.
 pub(crate) fn data_of(event: &[u8]) -> Option<(Cow<'_, [u8]>, Option<Range<usize>>)> {
@@ -134,8 +134,13 @@ impl<'a> Payload<'a> {
         !self.choices().is_empty() && !self.finishes_a_choice()
     }
 
-    pub(crate) fn ends_a_typed_stream(&self) -> bool {
-        matches!(self.kind(), "message_stop" | "response.completed" | "response.incomplete")
+    /// Whether a stream of responses or messages went well, if this is its last event.
+    pub(crate) fn ends_a_typed_stream(&self) -> Option<bool> {
+        match self.kind() {
+            "message_stop" | "response.completed" | "response.incomplete" => Some(true),
+            "response.failed" => Some(false),
+            _ => None,
+        }
     }
 
     /// The counts for the whole request.
@@ -147,8 +152,12 @@ impl<'a> Payload<'a> {
         usage.cached_tokens = details
             .and_then(|details| details.cached_tokens)
             .or_else(|| timings?.cache_n?.try_into().ok());
-        let miss = (edits.omits_misses && reported.is_some()).then_some(0);
-        usage.cached_tokens = edits.cached_tokens.or(usage.cached_tokens).or(miss);
+        usage.cached_tokens = edits.cached_tokens.or(match edits.cache_figure {
+            CacheFigure::AsReported => usage.cached_tokens,
+            // Only usage in the shape of a completion's, which has `prompt_tokens`, would say.
+            CacheFigure::AbsentOnAMiss => usage.cached_tokens.or(usage.prompt_tokens.map(|_| 0)),
+            CacheFigure::Meaningless => None,
+        });
         usage.output_tokens = reported
             .and_then(|usage| usage.completion_tokens)
             .or_else(|| timings?.predicted_n?.try_into().ok());

@@ -11,6 +11,7 @@ use warmlane_host::Progress;
 
 pub(crate) use self::event::{Payload, data_of};
 pub(crate) use self::framer::{Framer, MAX_EVENT_BYTES, events};
+use crate::answer::may_hold_address;
 use crate::{Api, Edits, Object};
 
 /// What to change in a reply on its way to the client.
@@ -25,9 +26,17 @@ pub struct ReplyEdits {
     pub drop_running_timings: bool,
     /// Report this many cached tokens in place of the engine's figure.
     pub cached_tokens: Option<u32>,
-    /// The engine reports cached tokens only on a hit, so usage without them counts as 0. This
-    /// changes no byte.
-    pub omits_misses: bool,
+    pub(crate) cache_figure: CacheFigure,
+}
+
+/// How to take a reply's count of cached tokens. It changes no byte.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum CacheFigure {
+    #[default]
+    AsReported,
+    AbsentOnAMiss,
+    /// The request made the engine pass over its cache, so the count says nothing of that.
+    Meaningless,
 }
 
 /// Turns the pieces of a streamed reply into whole events for the client and counts for the guard.
@@ -140,6 +149,9 @@ impl StreamParser {
         let Some(payload) = Payload::parse(&data) else { return unchanged };
         if payload.is_error() {
             const WHY: &str = "the engine sent an error in the stream";
+            if may_hold_address(&String::from_utf8_lossy(&data)) {
+                return Cow::Owned(self.abort(WHY, progress).into());
+            }
             if !payload.is_error_that_clients_raise() {
                 return Cow::Owned([event, &self.abort(WHY, progress)].concat());
             }
@@ -149,9 +161,9 @@ impl StreamParser {
         }
         payload.report(self.edits, progress);
         self.finishing |= payload.finishes_a_choice();
-        if payload.ends_a_typed_stream() {
+        if let Some(went_well) = payload.ends_a_typed_stream() {
             self.settled = true;
-            progress.complete();
+            if went_well { progress.complete() } else { progress.fail("the response failed") }
         }
         if self.edits.drop_final_usage && payload.is_usage_alone() {
             return Cow::Owned(Vec::new());
@@ -168,7 +180,9 @@ impl StreamParser {
     }
 
     fn edit(&self, payload: &Payload<'_>, data: &[u8]) -> Option<String> {
-        if (ReplyEdits { omits_misses: false, ..self.edits }) == ReplyEdits::default() {
+        if (ReplyEdits { cache_figure: CacheFigure::AsReported, ..self.edits })
+            == ReplyEdits::default()
+        {
             return None;
         }
         let object = Object::parse(str::from_utf8(data).ok()?).ok()?;

@@ -18,9 +18,9 @@ use tokio::sync::Notify;
 use tokio::sync::futures::OwnedNotified;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::TransportError;
 use super::dial::Socket;
 use super::muffler::Muffler;
+use super::{HUNG_AFTER, TransportError};
 
 /// The most of a reply that is read ahead of its reader, and the largest head.
 const READ_BUFFER_BYTES: usize = 64 * 1024;
@@ -37,6 +37,7 @@ pub(super) struct Connection {
 struct Engine {
     /// `None` once the connection has closed.
     driver: Option<Pin<Box<Driver>>>,
+    severer: Arc<Notify>,
     severed: Pin<Box<OwnedNotified>>,
     /// Moved on only when it fires, so that a busy stream never touches the timer wheel.
     alarm: Pin<Box<Sleep>>,
@@ -56,6 +57,7 @@ impl Connection {
             .map_err(broken)?;
         let engine = Engine {
             driver: Some(Box::pin(driver)),
+            severer: severed.clone(),
             severed: Box::pin(severed.clone().notified_owned()),
             alarm: Box::pin(sleep(Duration::MAX)),
             patience: Duration::MAX,
@@ -133,8 +135,11 @@ impl Engine {
             self.last_heard = Instant::now();
             return Poll::Ready(Ok(value));
         }
-        if self.severed.as_mut().poll(cx).is_ready() {
-            return Poll::Ready(Err(TransportError::Severed));
+        while self.severed.as_mut().poll(cx).is_ready() {
+            if self.last_heard.elapsed() >= HUNG_AFTER {
+                return Poll::Ready(Err(TransportError::Severed));
+            }
+            self.severed.set(self.severer.clone().notified_owned());
         }
         while self.alarm.as_mut().poll(cx).is_ready() {
             match self.due() {

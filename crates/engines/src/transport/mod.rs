@@ -29,6 +29,8 @@ use self::connection::Connection;
 /// Engines close idle connections after 5 s; ours must go first.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(4);
 const MAX_IDLE_CONNECTIONS: usize = 256;
+/// How long an exchange must have been silent for [`Origin::sever`] to fail it.
+pub(crate) const HUNG_AFTER: Duration = Duration::from_secs(20);
 /// A reused connection that fails this soon was closed by its peer while idle.
 const STALE_WITHIN: Duration = Duration::from_secs(1);
 
@@ -57,12 +59,9 @@ pub enum TransportError {
 }
 
 impl TransportError {
-    /// Whether the server gave no sign at all, not even a refusal.
-    pub(crate) fn is_silence(&self) -> bool {
-        match self {
-            Self::Connect(error) => error.kind() != io::ErrorKind::ConnectionRefused,
-            other => matches!(other, Self::TimedOut(_)),
-        }
+    /// Whether the server's machine answered that nothing listens there.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Connect(error) if error.kind() == io::ErrorKind::ConnectionRefused)
     }
 }
 
@@ -140,7 +139,7 @@ impl Origin {
         idle.drain(..expired);
     }
 
-    /// Fails every exchange under way, and closes the idle connections.
+    /// Fails every exchange that has been silent for [`HUNG_AFTER`], and closes the idle connections.
     pub(crate) fn sever(&self) {
         self.idle.lock().clear();
         self.severed.notify_waiters();

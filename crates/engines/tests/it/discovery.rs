@@ -103,3 +103,11 @@ async fn something_that_is_no_engine_is_refused_with_the_cause() {
         assert!(error.to_string().contains(cause), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_route_that_is_briefly_unavailable_is_not_taken_for_an_absent_one() {
+    let mut replies = vllm();
+    replies[2].1 = "503 Service Unavailable\r\ncontent-length: 0\r\n\r\n".to_owned();
+    let error = discover(replies, "").await.unwrap_err();
+    assert!(error.to_string().contains("/kv_event_sources answered 503"), "{error}");
+}

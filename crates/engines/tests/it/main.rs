@@ -1,6 +1,7 @@
 //! Against bytes captured from vLLM 0.33.0 and llama.cpp b9222.
 
 mod discovery;
+mod endpoint;
 mod fetch;
 mod json;
 mod stream;

@@ -133,3 +133,10 @@ fn an_endless_event_is_cut_off() {
     let heard = relay(&"x".repeat(17 << 20), 1 << 20, ReplyEdits::default());
     assert!(heard.relayed.len() < 300 && text(&heard).contains("larger than"));
 }
+
+#[test]
+fn an_error_that_names_an_address_is_replaced_and_a_failed_response_is_a_failure() {
+    let heard = whole("data: {\"error\":{\"message\":\"lost 10.1.2.3:8998\"}}\n\n");
+    assert!(text(&heard).contains("worker_failed") && !text(&heard).contains("10.1.2.3"));
+    assert_eq!(whole("data: {\"type\":\"response.failed\"}\n\n").endings, ["fail"]);
+}

@@ -1,6 +1,7 @@
 //! Accepts connections up to a bound, and lets them finish when asked to stop.
 
 mod impatient;
+mod settle;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use warmlane_observe::Observer;
 
 use self::impatient::Impatient;
+use self::settle::settle;
 use crate::Limits;
 use crate::error::ApiError;
 
@@ -49,7 +51,7 @@ pub async fn serve(
         if let Ok(place) = places.clone().try_acquire_owned() {
             let connection = converse(stream, routes.clone(), limits, stopping.subscribe());
             tokio::spawn(async move {
-                connection.await;
+                if std::env::var_os("TUNE_NO_SETTLE").is_some() { Box::pin(connection).await } else { settle(connection).await }
                 drop(place);
             });
             continue;
@@ -97,6 +99,7 @@ async fn converse(
             .timer(TokioTimer::new())
             .header_read_timeout(limits.header_timeout)
             .max_buf_size(BUFFER_BYTES)
+            .writev(std::env::var_os("TUNE_WRITEV").is_some())
             .serve_connection(socket, TowerToHyperService::new(routes))
     );
     tokio::select! {

@@ -18,7 +18,7 @@ pub struct Answer {
     /// Its status, or the one that an error event at the head of a stream names.
     pub status: StatusCode,
     /// Its headers.
-    pub headers: HeaderMap,
+    pub headers: Box<HeaderMap>,
     /// Its body.
     pub body: Bytes,
     /// Its message, unless it has none or the message holds what may be a worker's address.
@@ -30,7 +30,7 @@ impl Answer {
         let message = error_field(&body, "message")
             .and_then(|message| Some(message.as_str()?.chars().take(MAX_MESSAGE_CHARS).collect()))
             .filter(|message: &String| !may_hold_address(message) && !message.contains(host));
-        Self { status, headers, body, message }
+        Self { status, headers: headers.into(), body, message }
     }
 
     /// The status that an error event stands for.

@@ -102,7 +102,7 @@ impl From<Refusal> for ApiError {
 pub(crate) fn failure_response(failure: Failure<Answer>) -> Response {
     let (status, message) = match (failure.kind, failure.answer) {
         (FailureKind::Invalid | FailureKind::Busy, Some(answer)) => {
-            return (answer.status, answer.headers, Body::from(answer.body)).into_response();
+            return (answer.status, *answer.headers, Body::from(answer.body)).into_response();
         }
         (FailureKind::Invalid, None) => (StatusCode::BAD_REQUEST, failure.why),
         (FailureKind::Busy | FailureKind::Unreachable, None) => {

@@ -10,8 +10,11 @@ use warmlane_host::{Progress, Usage};
 
 use super::{CacheFigure, ReplyEdits};
 
-/// An event's data, and where it lies if it is on one line.
-pub(crate) fn data_of(event: &[u8]) -> Option<(Cow<'_, [u8]>, Option<Range<usize>>)> {
+/// Where an event's data lies, if it is on one line.
+type Place = Option<Range<usize>>;
+
+/// An event's data.
+pub(crate) fn data_of(event: &[u8]) -> Option<(Cow<'_, [u8]>, Place)> {
     let mut line_start = 0;
     let line_ends = memchr::memchr_iter(b'\n', event).chain([event.len()]);
     let mut places = line_ends.filter_map(|end| {

@@ -10,22 +10,25 @@ use warmlane_rig::{Binary, Client, Engine, MIB, MODEL, Request, Router, Verdict,
 /// The defaults of `--max-body-size`, `--max-bytes-in-flight` and `--tokenizer-cache`.
 const MAX_BODY: u64 = 32 * MIB;
 const IN_FLIGHT: u64 = 256 * MIB;
-const TOKENIZER_CACHE: u64 = 32 * MIB;
+const TOKENIZER_CACHE: u64 = 8 * MIB;
 /// What tokenizing a body may take beside the body itself, as a multiple of its size.
 const WORKING_COPIES: u64 = 8;
 
 const HUGE: usize = 64_000_000;
 const LARGE: usize = 20_000_000;
 const CROWD: usize = 100;
+/// So many messages are each as short as real ones.
+const MANY: usize = 20_000;
+const CHAT: &str = "/v1/chat/completions";
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let (binary, engine_flags) = Binary::from_args()?;
-    let engine = binary.engine(&Vec::from_iter(engine_flags.iter().map(String::as_str))).await?;
+    let (binary, _) = Binary::from_args()?;
+    let engine = binary.engine(&[]).await?;
     let mut verdict = Verdict::default();
 
     let trial = Trial::start(&binary, &engine, MAX_BODY).await?;
-    let huge = chat_of(&[prose(1, HUGE)]);
+    let huge = chat_of(CHAT, &prose(1, HUGE), 1);
     let status = Client::new(trial.router.public()).send(&huge).await?.status;
     verdict.expect(status == 413, format!("a 64 MB body gets {status}"));
     trial.finish(16 * MIB, &mut verdict).await?;
@@ -37,25 +40,28 @@ async fn main() -> Result<()> {
     // The router tokenizes this many large bodies at once.
     let turns = (std::thread::available_parallelism()?.get() / 2).clamp(1, 8) as u64;
     let bound = IN_FLIGHT + turns * WORKING_COPIES * MAX_BODY + TOKENIZER_CACHE;
-    let shapes = [
-        ("one message", vec![prose(2, LARGE)]),
-        ("20,000 messages", (0..20_000).map(|seed| prose(seed, LARGE / 20_000)).collect()),
-        // The hardest text for a tokenizer, which cannot split it before it merges.
-        ("one word", vec![prose(3, LARGE).replace(' ', "x")]),
-    ];
-    for (shape, messages) in shapes {
+    for (count, unbroken) in [(1, false), (3, false), (MANY, false), (1, true), (40, true)] {
+        // One long word is the hardest text for a tokenizer, which has to merge it whole.
+        let (space, shape) = if unbroken { ("x", "one word") } else { (" ", "prose") };
+        let text = prose(2, LARGE / count).replace(' ', space);
+        let title = format!("{CROWD} bodies of 20 MB at once, each {count} x {shape}");
         let trial = Trial::start(&binary, &engine, MAX_BODY).await?;
-        let title = format!("{CROWD} bodies of 20 MB at once, each {shape}");
-        trial.flood(&title, &chat_of(&messages), CROWD, &mut verdict).await?;
+        let tokens = trial.flood(&title, &chat_of(CHAT, &text, count), CROWD, &mut verdict).await?;
+        if count == MANY {
+            let (one, two) = (trial.tokens_of(&text, 1).await?, trial.tokens_of(&text, 2).await?);
+            let exact = one + (count as u64 - 1) * (two - one);
+            verdict
+                .expect(tokens == exact, format!("one is tokenized: {tokens} of {exact} tokens"));
+        }
         trial.finish(bound, &mut verdict).await?;
     }
     verdict.finish()
 }
 
-fn chat_of(messages: &[String]) -> Request {
-    let messages = messages.iter().map(|text| json!({"role": "user", "content": text}));
-    let body = json!({"model": MODEL, "max_tokens": 1, "messages": Vec::from_iter(messages)});
-    Request::post("/v1/chat/completions", &body)
+/// A chat of `count` messages, each `text`.
+fn chat_of(path: &str, text: &str, count: usize) -> Request {
+    let messages = vec![json!({"role": "user", "content": text}); count];
+    Request::post(path, &json!({"model": MODEL, "max_tokens": 1, "messages": messages}))
 }
 
 /// A new router, whose peak memory is therefore that of one trial.
@@ -74,14 +80,14 @@ impl Trial {
     }
 
     /// Sends `count` copies at once. Each is either refused or routed, and no model has the context
-    /// for a routed one, so the engine answers 400.
+    /// for a routed one, so the engine answers 400. Gives the router's count of its tokens.
     async fn flood(
         &self,
         title: &str,
         request: &Request,
         count: usize,
         verdict: &mut Verdict,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         let mut uploads = JoinSet::new();
         for _ in 0..count {
             let (mut client, request) = (Client::new(self.router.public()), request.clone());
@@ -99,11 +105,12 @@ impl Trial {
         let routed = routed.context("none reached the engine")?;
         let id = routed.header("x-request-id").context("a reply has no request id")?;
         let record = self.router.ask(&Request::get(&format!("/admin/decisions/{id}"))).await?;
-        let tokens = &record["decisions"][0]["prompt_tokens"];
-        let exact = routed.text().contains(&format!(" {tokens} input tokens"));
-        let note = if exact { "as the engine does" } else { "by estimate" };
-        println!("      the router counts {tokens} tokens in one, {note}");
-        Ok(())
+        record["decisions"][0]["prompt_tokens"].as_u64().context("it has no decision")
+    }
+
+    async fn tokens_of(&self, text: &str, count: usize) -> Result<u64> {
+        let decision = self.router.ask(&chat_of("/admin/route", text, count)).await?;
+        decision["prompt_tokens"].as_u64().context("a decision has no prompt_tokens")
     }
 
     async fn finish(self, bound: u64, verdict: &mut Verdict) -> Result<()> {

@@ -180,6 +180,14 @@ impl Caches {
         }
     }
 
+    /// Notes that another router has sent `view` to `slot`. No reply will be audited against it.
+    pub(crate) fn claim_elsewhere(&mut self, slot: Slot, view: View) -> Claim {
+        let remembered = self.approximate.overlap(slot, view.hashes());
+        self.remember(slot, &view);
+        let losses = self.slots[slot.index()].losses;
+        Claim { slot, view, confirmed: 0, remembered, running: 0, losses }
+    }
+
     /// Closes a claim. `computed` says whether the engine got through the prompt.
     pub(crate) fn settle(&mut self, claim: Claim, computed: bool, now: Duration) {
         let Claim { slot, view, remembered, .. } = claim;

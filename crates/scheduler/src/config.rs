@@ -132,6 +132,7 @@ impl Member {
 
 /// How a pool learns what a member has cached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Knowledge {
     /// From its events.
     Events,

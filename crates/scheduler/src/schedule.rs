@@ -63,6 +63,11 @@ pub trait Books: Send + Sync {
     fn confirmed_tokens(&self) -> u32 {
         0
     }
+
+    /// See [`Booking::prefill_tokens`].
+    fn prefill_tokens(&self) -> u32 {
+        0
+    }
 }
 
 /// A request's load on a worker. It lasts until this is dropped, however long that takes.
@@ -103,6 +108,11 @@ impl Booking {
     /// The cached tokens that the worker's events had confirmed when this was booked.
     pub fn confirmed_tokens(&self) -> u32 {
         self.books.confirmed_tokens()
+    }
+
+    /// The tokens that the worker was expected to compute when this was booked.
+    pub fn prefill_tokens(&self) -> u32 {
+        self.books.prefill_tokens()
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Grant {
     pub waited: Duration,
     /// The cached tokens that the winner's events have confirmed.
     pub confirmed_tokens: u32,
+    /// The prefill that was booked.
+    pub prefill_tokens: u32,
 }
 
 impl Pool {

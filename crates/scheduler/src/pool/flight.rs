@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use warmlane_core::{PoolRole, Slot};
+use warmlane_core::{PoolRole, Slot, View};
 use warmlane_ledger::{BookingId, Entry};
 
 use warmlane_selector::Candidate;
@@ -28,10 +28,19 @@ pub(super) struct Flight {
     /// The engine is known to have got through the prompt.
     computed: bool,
     audited: bool,
+    /// Another router sent it, so its times are hearsay.
+    elsewhere: bool,
     /// [`Pool::pace`] is waiting for the end of its prefill.
     paced: bool,
     /// Its time in [`Pool::unseen_prefills`].
     assumed_done: Option<Duration>,
+}
+
+impl Flight {
+    fn new(id: BookingId, claim: Claim) -> Self {
+        let (computed, audited, elsewhere, paced) = Default::default();
+        Self { id, claim, computed, audited, elsewhere, paced, assumed_done: None }
+    }
 }
 
 impl Pool {
@@ -51,33 +60,71 @@ impl Pool {
             Entry::new(slot, &view).prefill_tokens(prefill).expected_output_tokens(expected);
         let id = self.ledger.book(entry);
 
-        let paced = !self.is_load_only(ask);
-        let mut assumed_done = None;
-        if paced {
-            let work = Work::new(prefill, winner.prompt_tokens);
-            let done = self.pace.sent((slot, id), work, winner.active_tokens, ask.streamed, now);
-            if !ask.streamed {
-                let assumed =
-                    self.ledger.load(slot).prefill_tokens as f64 / ASSUMED_TOKENS_PER_SECOND;
-                let done = if self.pace.is_known() { done } else { after(now, assumed) };
-                assumed_done = Some(done);
-                self.unseen_prefills.insert((done, id));
-                let announced =
-                    !self.caches.remembers(slot, &view) && !self.caches.confirms(slot, &view);
-                if let Some(place) = self.place_mut(slot).filter(|_| announced) {
-                    place.unstreamed.push(id);
-                }
-            }
-        }
-
         let claim = self.caches.claim(slot, view, self.survey.sighting(layout));
         let confirmed_tokens = claim.confirmed_tokens();
-        if self.flights.len() <= id.index() {
-            self.flights.resize_with(id.index() + 1, || None);
+        let mut flight = Flight::new(id, claim);
+        if !self.is_load_only(ask) {
+            self.begin_prefill(&mut flight, prefill, winner.active_tokens, ask.streamed, now);
         }
-        self.flights[id.index()] =
-            Some(Flight { id, claim, computed: false, audited: false, paced, assumed_done });
-        Grant { decision, booking: id, waited, confirmed_tokens }
+        self.keep(flight);
+        Grant { decision, booking: id, waited, confirmed_tokens, prefill_tokens: prefill }
+    }
+
+    /// Counts a request that another router has sent to a member, however busy that is. It takes no
+    /// turn, and nothing is learned from its times. End it like any other booking.
+    pub fn book_elsewhere(
+        &mut self,
+        slot: Slot,
+        view: View,
+        prefill_tokens: u32,
+        streamed: bool,
+        now: Duration,
+    ) -> Option<BookingId> {
+        let size = self.place(slot)?.member.block_size();
+        let active_tokens = self.ledger.load(slot).blocks * f64::from(size);
+        // Word of it can come long after its prefill, whose end no first token will report.
+        let over = !streamed && !view.hashes().is_empty() && self.caches.confirms(slot, &view);
+        let prefill = if over { 0 } else { prefill_tokens.min(view.tokens()) };
+        let id = self.ledger.book(Entry::new(slot, &view).prefill_tokens(prefill));
+        let mut flight = Flight::new(id, self.caches.claim_elsewhere(slot, view));
+        flight.elsewhere = true;
+        if prefill > 0 {
+            self.begin_prefill(&mut flight, prefill, active_tokens, streamed, now);
+        }
+        self.keep(flight);
+        Some(id)
+    }
+
+    fn begin_prefill(
+        &mut self,
+        flight: &mut Flight,
+        tokens: u32,
+        active_tokens: f64,
+        streamed: bool,
+        now: Duration,
+    ) {
+        let (id, slot, view) = (flight.id, flight.claim.slot, &flight.claim.view);
+        let work = Work::new(tokens, view.tokens());
+        let done = self.pace.sent((slot, id), work, active_tokens, streamed, now);
+        flight.paced = true;
+        if !streamed {
+            let assumed = self.ledger.load(slot).prefill_tokens as f64 / ASSUMED_TOKENS_PER_SECOND;
+            let done = if self.pace.is_known() { done } else { after(now, assumed) };
+            flight.assumed_done = Some(done);
+            self.unseen_prefills.insert((done, id));
+            let announced = !self.caches.remembers(slot, view) && !self.caches.confirms(slot, view);
+            if let Some(place) = self.place_mut(slot).filter(|_| announced) {
+                place.unstreamed.push(id);
+            }
+        }
+    }
+
+    fn keep(&mut self, flight: Flight) {
+        let index = flight.id.index();
+        if self.flights.len() <= index {
+            self.flights.resize_with(index + 1, || None);
+        }
+        self.flights[index] = Some(flight);
     }
 
     /// Counts a request towards the turns and shares of later decisions.
@@ -201,7 +248,7 @@ impl Pool {
             }
         }
         self.ledger.release_prefill(id);
-        self.pace.ended((slot, id), seen, now);
+        self.pace.ended((slot, id), seen && !flight.elsewhere, now);
     }
 }
 

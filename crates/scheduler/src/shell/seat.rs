@@ -7,7 +7,7 @@ use warmlane_core::{CacheEvent, Slot, View};
 use warmlane_indexer::{Applied, ImportError, Segment};
 
 use super::Shared;
-use crate::{Member, SeatLoad};
+use crate::{Booking, Member, SeatLoad};
 
 /// A member's place in a pool, which it leaves when this is dropped. Its bookings outlive that, and
 /// its slot is not reused while they do.
@@ -33,12 +33,21 @@ impl Seat {
 
     /// Applies one batch of its cache events.
     pub fn apply(&self, events: &[CacheEvent]) -> Applied {
-        self.shared.with(|pool, now| pool.apply(self.slot, events, now))
+        self.shared.with_fairly(|pool, now| pool.apply(self.slot, events, now))
     }
 
     /// Forgets all that it is known or thought to have cached.
     pub fn forget_cache(&self) {
         self.shared.with(|pool, _| pool.forget_cache(self.slot));
+    }
+
+    /// Counts a request that another router has sent to it, until the booking is dropped. See
+    /// [`Pool::book_elsewhere`](crate::Pool::book_elsewhere).
+    pub fn book_elsewhere(&self, view: View, prefill_tokens: u32, streamed: bool) -> Booking {
+        let id = self
+            .shared
+            .with(|pool, now| pool.book_elsewhere(self.slot, view, prefill_tokens, streamed, now));
+        self.shared.booking(id.expect("a member stays while its seat does"), 0, prefill_tokens)
     }
 
     /// What it is busy with.

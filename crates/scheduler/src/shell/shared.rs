@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout};
 use warmlane_ledger::BookingId;
@@ -50,7 +50,24 @@ impl Shared {
         self.with_state(|state, now| change(&mut state.pool, now))
     }
 
+    /// Like [`with`](Self::with), for a caller that may come straight back: whoever waits for the
+    /// lock gets it first.
+    pub(super) fn with_fairly<T>(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut Pool, Duration) -> T,
+    ) -> T {
+        self.change(|state, now| change(&mut state.pool, now), |lock| MutexGuard::unlock_fair(lock))
+    }
+
     fn with_state<T>(self: &Arc<Self>, change: impl FnOnce(&mut State, Duration) -> T) -> T {
+        self.change(change, |lock| drop(lock))
+    }
+
+    fn change<T>(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut State, Duration) -> T,
+        unlock: impl FnOnce(MutexGuard<'_, State>),
+    ) -> T {
         let mut state = self.state.lock();
         let now = self.start.elapsed();
         let result = change(&mut state, now);
@@ -60,7 +77,7 @@ impl Shared {
         }
         let next = state.pool.next_deadline();
         let stale = state.alarm.is_some_and(|alarm| next.is_none_or(|next| next < alarm));
-        drop(state);
+        unlock(state);
 
         if stale {
             self.rearm.notify_one();
@@ -102,9 +119,18 @@ impl Shared {
     }
 
     fn placement(self: &Arc<Self>, grant: Grant) -> Placement {
-        let Grant { decision, booking: id, waited, confirmed_tokens } = grant;
-        let books = PoolBooks { shared: Arc::clone(self), id, confirmed_tokens, finished: false };
-        Placement::new(decision, Booking::new(books), waited)
+        let Grant { decision, booking: id, waited, confirmed_tokens, prefill_tokens } = grant;
+        Placement::new(decision, self.booking(id, confirmed_tokens, prefill_tokens), waited)
+    }
+
+    pub(super) fn booking(
+        self: &Arc<Self>,
+        id: BookingId,
+        confirmed_tokens: u32,
+        prefill_tokens: u32,
+    ) -> Booking {
+        let shared = Arc::clone(self);
+        Booking::new(PoolBooks { shared, id, confirmed_tokens, prefill_tokens, finished: false })
     }
 }
 
@@ -161,6 +187,7 @@ struct PoolBooks {
     shared: Arc<Shared>,
     id: BookingId,
     confirmed_tokens: u32,
+    prefill_tokens: u32,
     finished: bool,
 }
 
@@ -186,6 +213,10 @@ impl Books for PoolBooks {
 
     fn confirmed_tokens(&self) -> u32 {
         self.confirmed_tokens
+    }
+
+    fn prefill_tokens(&self) -> u32 {
+        self.prefill_tokens
     }
 }
 

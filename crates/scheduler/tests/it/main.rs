@@ -4,6 +4,7 @@ mod bench;
 mod booking;
 mod caches;
 mod chaos;
+mod elsewhere;
 mod latency;
 mod queue;
 mod shell;

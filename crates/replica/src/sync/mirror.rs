@@ -127,6 +127,7 @@ impl Foreign {
     /// Books it on its rank, and only then lets go of any earlier booking.
     fn seat(&mut self, ranks: &Ranks) {
         let Brief { rank, prompt_tokens, prefill_tokens, streamed, prefilled, .. } = self.brief;
+        let prefill_tokens = if prefilled { 0 } else { prefill_tokens };
         self.booking = ranks.get(rank).map(|attached| {
             let layout = attached.rank.layout();
             let fits = |prompt: &&Prompt| prompt.block_size == layout.block_size().get();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use warmlane_core::{Decision, Fidelity, Layout, PoolRole, View};
+use warmlane_core::{Decision, Fidelity, Layout, View};
 use warmlane_scheduler::{Ask, Booking, Books, Placement, Refusal, Schedule};
 
 use super::Replica;
@@ -42,13 +42,11 @@ impl Schedule for SharedPool {
             of_text: view.is_some_and(|view| view.fidelity() == Fidelity::Text),
             hashes: Hashes(view.map_or_else(Arc::default, |view| view.hashes().clone())),
         };
-        let load_only = decision.role() == PoolRole::Decode && !ask.local_prefill;
-        let uncached = decision.prompt_tokens().saturating_sub(decision.chosen_tokens());
         let brief = Brief {
             id: 0,
             rank,
             prompt_tokens: decision.prompt_tokens(),
-            prefill_tokens: if load_only { 0 } else { uncached },
+            prefill_tokens: booking.prefill_tokens(),
             streamed: ask.streamed,
             prefilled: false,
         };
@@ -89,6 +87,10 @@ impl Books for SharedBooks {
 
     fn confirmed_tokens(&self) -> u32 {
         self.booking.as_ref().map_or(0, Booking::confirmed_tokens)
+    }
+
+    fn prefill_tokens(&self) -> u32 {
+        self.booking.as_ref().map_or(0, Booking::prefill_tokens)
     }
 }
 

@@ -1,0 +1,8 @@
+//! Replicas on a virtual network, the formats, and the state folder.
+
+mod chaos;
+mod cluster;
+mod config;
+mod formats;
+mod load;
+mod state_dir;

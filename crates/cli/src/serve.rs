@@ -55,6 +55,7 @@ async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
         },
         () = stop_signals.next() => tracing::warn!("asked again; the last requests are cut off"),
     }
+    router.shared.replication.save().await;
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 use warmlane_core::{PoolRole, Target};
-use warmlane_scheduler::Scheduler;
+use warmlane_scheduler::{Schedule, Scheduler};
 
 use crate::catalog::{Catalog, Group};
 use crate::{Evidence, Facts, Monitor, Route, RouteError, Signal, State, Worker, WorkerSpec};
@@ -15,10 +15,12 @@ const DEFAULT_STRIKES: u32 = 3;
 
 type PoolKey = (Arc<str>, PoolRole);
 type MakePool = dyn Fn(&str, PoolRole) -> Scheduler + Send + Sync;
+type WrapPool = dyn Fn(Arc<dyn Schedule>) -> Arc<dyn Schedule> + Send + Sync;
 
 /// Every worker, and one scheduler for each model and role among them.
 pub struct Fleet {
     make_pool: Box<MakePool>,
+    wrap_pool: Box<WrapPool>,
     strikes: u32,
     workers: RwLock<BTreeMap<Arc<str>, Arc<Worker>>>,
     /// Also held through each change of membership, so that catalogs are built in order.
@@ -43,6 +45,7 @@ impl Fleet {
     pub fn new(make_pool: impl Fn(&str, PoolRole) -> Scheduler + Send + Sync + 'static) -> Self {
         Self {
             make_pool: Box::new(make_pool),
+            wrap_pool: Box::new(|pool| pool),
             strikes: DEFAULT_STRIKES,
             workers: RwLock::default(),
             pools: Mutex::default(),
@@ -55,6 +58,17 @@ impl Fleet {
     #[must_use]
     pub fn without_patience(mut self) -> Self {
         self.strikes = 1;
+        self
+    }
+
+    /// Has requests reach each pool through what `wrap` makes of it, such as a pool that tells other
+    /// routers of its bookings. It is called again whenever the workers or their models change.
+    #[must_use]
+    pub fn with_pool_wrapper(
+        mut self,
+        wrap: impl Fn(Arc<dyn Schedule>) -> Arc<dyn Schedule> + Send + Sync + 'static,
+    ) -> Self {
+        self.wrap_pool = Box::new(wrap);
         self
     }
 
@@ -149,7 +163,8 @@ impl Fleet {
                 .or_insert_with(|| Group { pools: crate::Pools::default(), workers: Vec::new() });
             group.workers.push((worker.name().clone(), facts.models.clone()));
             if let Some(pool) = pools.remove(&key) {
-                group.pools = std::mem::take(&mut group.pools).with(key.1, Arc::new(pool.clone()));
+                let wrapped = (self.wrap_pool)(Arc::new(pool.clone()));
+                group.pools = std::mem::take(&mut group.pools).with(key.1, wrapped);
                 in_use.insert(key, pool);
             }
         }

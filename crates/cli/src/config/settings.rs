@@ -6,7 +6,7 @@ use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::builder::PossibleValuesParser;
 use clap::{Arg, ArgAction, Args, Parser, ValueEnum};
 use http::HeaderValue;
@@ -14,6 +14,7 @@ use warmlane_core::PoolRole;
 use warmlane_engines::EnginesConfig;
 use warmlane_fleet::WorkerSpec;
 use warmlane_frontend::{Access, Limits};
+use warmlane_replica::NatsConfig;
 use warmlane_scheduler::{DEFAULT_POLICY, POLICY_NAMES, PoolConfig, QueueOrder};
 
 use super::values::{self, ForModel};
@@ -56,6 +57,8 @@ pub(crate) struct Settings {
     #[command(flatten)]
     pub(crate) bounds: Bounds,
     #[command(flatten)]
+    pub(crate) replicas: Replicas,
+    #[command(flatten)]
     keys: Keys,
 }
 
@@ -74,7 +77,7 @@ pub(crate) struct Prompts {
     /// The chat template that the engines were started with [default: the tokenizer's]
     #[arg(long, value_name = "[MODEL=]FILE", value_parser = values::template)]
     pub(crate) chat_template: Vec<ForModel>,
-    /// Each tokenizer's cache of the conversations that it has seen [default: 32MiB]
+    /// Each tokenizer's cache of the conversations that it has seen [default: 8MiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub(crate) tokenizer_cache: Option<usize>,
 }
@@ -139,6 +142,11 @@ struct Queue {
     /// Who leaves the queue first: fcfs or shortest-first [default: the policy's own]
     #[arg(long, value_name = "ORDER")]
     queue_order: Option<QueueOrder>,
+    /// Keep a request in the router while its best worker is still prefilling [default: the policy's
+    /// own]
+    #[arg(long, value_name = "BOOL", value_parser = values::switch)]
+    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    hold: Option<bool>,
     /// A class and its share of the queue's tokens. Repeat it for each
     #[arg(long, value_name = "NAME=WEIGHT", value_parser = values::class)]
     queue_class: Vec<(String, u32)>,
@@ -180,6 +188,40 @@ pub(crate) struct Bounds {
     /// After that, how long to wait for the requests in progress
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = values::time)]
     pub(crate) shutdown_timeout: Duration,
+}
+
+// The URL is taken as text and read later, as clap would repeat a bad one with its password.
+#[derive(Clone, Args)]
+#[command(next_help_heading = "Replicas and restarts")]
+pub(crate) struct Replicas {
+    /// Share load and indexes with other routers: nats://[USER:PASSWORD@]HOST:PORT, or tls://…, with
+    /// commas between the servers of a cluster
+    #[arg(long, value_name = "URL")]
+    replica_sync: Option<String>,
+    /// The NATS subject that one fleet's routers meet under
+    #[arg(long, value_name = "SUBJECT", default_value = NatsConfig::DEFAULT_SUBJECT)]
+    replica_subject: String,
+    /// The token that NATS needs
+    #[arg(long, value_name = "TOKEN")]
+    replica_token: Option<String>,
+    /// The .creds file that NATS needs
+    #[arg(long, value_name = "FILE")]
+    replica_credentials: Option<PathBuf>,
+    /// The PEM certificates that vouch for NATS [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    replica_ca: Option<PathBuf>,
+    /// The PEM certificate to show to NATS
+    #[arg(long, value_name = "FILE")]
+    replica_cert: Option<PathBuf>,
+    /// That certificate's PEM key
+    #[arg(long, value_name = "FILE")]
+    replica_key: Option<PathBuf>,
+    /// A folder for snapshots of the index, which make the next start a warm one
+    #[arg(long, value_name = "DIR")]
+    pub(crate) state_dir: Option<PathBuf>,
+    /// The pause between snapshots. The engines' replay must reach back further than this
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::positive_time)]
+    pub(crate) state_interval: Duration,
 }
 
 #[derive(Clone, Args)]
@@ -231,6 +273,7 @@ impl Settings {
             self.bounds.max_body_size <= self.bounds.max_bytes_in_flight,
             "max-body-size is larger than max-bytes-in-flight; raise that too"
         );
+        self.nats()?;
         self.check_admin_port(self.admin_listen)
     }
 
@@ -264,6 +307,7 @@ impl Settings {
         pool.track_output_blocks = self.routing.router_track_output_blocks;
         pool.predict = self.routing.predict;
         pool.queue.order = self.queue.queue_order;
+        pool.queue.hold = self.queue.hold;
         pool.queue.max_concurrency = self.queue.max_concurrency.map(NonZeroU32::get);
         pool.queue.busy_prefill_tokens = self.queue.busy_prefill_tokens.map(NonZeroU64::get);
         pool.queue.busy_kv_fraction = self.queue.busy_kv_fraction;
@@ -284,6 +328,35 @@ impl Settings {
         engines.final_usage = self.routing.stream_usage;
         engines.patience = self.bounds.worker_timeout;
         Ok(engines)
+    }
+
+    pub(crate) fn nats(&self) -> anyhow::Result<Option<NatsConfig>> {
+        let given = &self.replicas;
+        let Some(urls) = &given.replica_sync else { return Ok(None) };
+        // The value is not repeated: it may be a secret that was given in place of its file.
+        let file = |path: &PathBuf, flag: &str| {
+            let opened = std::fs::File::open(path).map(|_| path.clone());
+            opened.with_context(|| format!("cannot read the file that {flag} names"))
+        };
+        let mut nats = NatsConfig::new(urls).context("replica-sync")?;
+        nats = nats.with_subject(&given.replica_subject).context("replica-subject")?;
+        if let Some(token) = &given.replica_token {
+            nats = nats.with_token(token).context("replica-token")?;
+        }
+        if let Some(path) = &given.replica_credentials {
+            let path = file(path, "replica-credentials")?;
+            nats = nats.with_credentials_file(path).context("replica-credentials")?;
+        }
+        if let Some(path) = &given.replica_ca {
+            nats = nats.with_authority(file(path, "replica-ca")?);
+        }
+        Ok(Some(match (&given.replica_cert, &given.replica_key) {
+            (Some(certificate), Some(key)) => {
+                nats.with_identity(file(certificate, "replica-cert")?, file(key, "replica-key")?)
+            }
+            (None, None) => nats,
+            _ => bail!("replica-cert and replica-key go together"),
+        }))
     }
 
     pub(crate) fn limits(&self) -> Limits {

@@ -1,71 +1,114 @@
-//! Feeds one rank from its engine's event socket.
+//! Feeds one rank from its snapshot, its engine's event socket and the other replicas.
 
 use std::sync::Arc;
 
 use tokio::sync::watch;
 use warmlane_fleet::{Rank, StreamNews};
 use warmlane_kv_events::{Batch, Cursor, Notice, Reset, Sink, Source, follow};
+use warmlane_replica::Attachment;
 
 use super::Task;
+use super::feed::Feed;
+use super::replication::Replication;
+use super::restore::Restore;
 
-/// Follows a rank's events until it is dropped.
+/// Keeps a rank up to date until it is dropped.
 pub(super) struct Follower {
-    caught_up: watch::Receiver<bool>,
-    _task: Task,
+    stage: watch::Receiver<Stage>,
+    _attachment: Option<Attachment>,
+    _task: Option<Task>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Restoring,
+    Behind,
+    CaughtUp,
 }
 
 impl Follower {
-    /// `None` for a rank without events.
-    pub(super) fn start(rank: Arc<Rank>) -> Option<Self> {
-        let socket = rank.socket()?;
-        let mut source = Source::new(&socket.endpoint, rank.layout().engine());
-        source.replay.clone_from(&socket.replay);
-        source.topic.clone_from(&socket.topic);
-        let feed = Feed { rank, caught_up: watch::Sender::new(false) };
-        let caught_up = feed.caught_up.subscribe();
-        Some(Self {
-            caught_up,
-            _task: Task::spawn(async move { match follow(source, &feed).await {} }),
-        })
+    pub(super) fn start(rank: Arc<Rank>, model: &str, replication: &Arc<Replication>) -> Self {
+        let feed = Arc::new(Feed::new(rank, model));
+        let _attachment = replication.link.as_ref().map(|link| link.replica().attach(feed.clone()));
+        // Without events there is no task, and the dropped sender ends every wait.
+        let (sender, stage) = watch::channel(Stage::Restoring);
+        let _task = source_of(&feed.rank).map(|source| {
+            Task::spawn(Listener { feed, stage: sender }.run(source, replication.clone()))
+        });
+        Self { stage, _attachment, _task }
+    }
+
+    /// Completes once any snapshot has been imported or refused, or the event socket is found to be
+    /// away.
+    pub(super) async fn restored(&mut self) {
+        let _ = self.stage.wait_for(|stage| *stage != Stage::Restoring).await;
     }
 
     /// Completes once the socket is connected and its history has been read.
     pub(super) async fn caught_up(&mut self) {
-        let _ = self.caught_up.wait_for(|caught_up| *caught_up).await;
+        let _ = self.stage.wait_for(|stage| *stage == Stage::CaughtUp).await;
     }
 }
 
-struct Feed {
-    rank: Arc<Rank>,
-    caught_up: watch::Sender<bool>,
+fn source_of(rank: &Rank) -> Option<Source> {
+    let socket = rank.socket()?;
+    let mut source = Source::new(&socket.endpoint, rank.layout().engine());
+    source.replay.clone_from(&socket.replay);
+    source.topic.clone_from(&socket.topic);
+    Some(source)
 }
 
-impl Sink for Feed {
-    fn batch(&self, batch: Batch, _: Cursor) {
-        self.rank.apply(&batch.events, batch.block_size);
+struct Listener {
+    feed: Arc<Feed>,
+    stage: watch::Sender<Stage>,
+}
+
+impl Listener {
+    async fn run(self, mut source: Source, replication: Arc<Replication>) {
+        if self.feed.can_resume() {
+            let restore = Restore { feed: &self.feed, source: &source, sink: &self };
+            source.resume = restore.run(&replication).await;
+            replication.saver.iter().for_each(|saver| saver.watch(&self.feed));
+        } else if replication.saver.is_some() {
+            let target = self.feed.rank.target();
+            tracing::warn!(
+                worker = target.worker(),
+                dp_rank = target.dp_rank(),
+                "its index is not saved, as only replay can verify a snapshot. Give the engine a \
+                 replay_endpoint"
+            );
+        }
+        self.stage.send_replace(Stage::Behind);
+        match follow(source, &self).await {}
+    }
+}
+
+impl Sink for Listener {
+    fn batch(&self, batch: Batch, cursor: Cursor) {
+        self.feed.apply(&batch, cursor);
     }
 
     fn reset(&self, why: Reset) {
-        let target = self.rank.target();
+        let target = self.feed.rank.target();
         tracing::info!(
             worker = target.worker(),
             dp_rank = target.dp_rank(),
             "index dropped: {why}"
         );
-        self.rank.reset();
+        self.feed.reset();
     }
 
     fn notice(&self, notice: Notice) {
-        let target = self.rank.target();
+        let target = self.feed.rank.target();
         tracing::debug!(worker = target.worker(), dp_rank = target.dp_rank(), ?notice, "events");
-        self.rank.hear(match notice {
+        self.feed.rank.hear(match notice {
             Notice::CaughtUp { .. } => {
-                self.caught_up.send_replace(true);
+                self.stage.send_replace(Stage::CaughtUp);
                 return;
             }
             Notice::Connected => StreamNews::Connected,
             Notice::Disconnected(why) => {
-                self.caught_up.send_replace(false);
+                self.stage.send_replace(Stage::Behind);
                 StreamNews::Disconnected(why)
             }
             Notice::OtherTopic(topic) => StreamNews::OtherTopic(topic),

@@ -2,7 +2,11 @@
 
 mod dns;
 mod events;
+mod feed;
 mod ports;
+mod replication;
+mod restore;
+mod saver;
 mod supervisor;
 mod tokenizers;
 mod workers;
@@ -19,6 +23,7 @@ use warmlane_observe::Recorder;
 use warmlane_scheduler::{Scheduler, policy_named};
 
 pub(crate) use self::ports::Ports;
+use self::replication::Replication;
 use self::tokenizers::ModelTokenizers;
 use self::workers::Workers;
 use crate::config::Settings;
@@ -28,6 +33,7 @@ pub(crate) struct Shared {
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) engines: Engines,
     pub(crate) tokenizers: Arc<ModelTokenizers>,
+    pub(crate) replication: Arc<Replication>,
 }
 
 /// A router that follows its workers until it is dropped. [`Ports`] serve it.
@@ -40,10 +46,20 @@ pub(crate) struct Router {
 
 impl Router {
     pub(crate) fn start(settings: &Settings) -> anyhow::Result<Self> {
-        Self::start_on(fleet_for(settings), settings)
+        Self::assemble(fleet_for(settings), Replication::start(settings)?, settings)
     }
 
+    /// A router that meets no replica and touches no state folder, whatever the settings say.
     pub(crate) fn start_on(fleet: Fleet, settings: &Settings) -> anyhow::Result<Self> {
+        Self::assemble(fleet, Replication::default(), settings)
+    }
+
+    fn assemble(
+        fleet: Fleet,
+        replication: Replication,
+        settings: &Settings,
+    ) -> anyhow::Result<Self> {
+        let (fleet, replication) = (replication.share(fleet), Arc::new(replication));
         let (fleet, recorder) = (Arc::new(fleet), Arc::new(Recorder::new()));
         let engines = Engines::new(settings.engines()?);
         let tokenizers = Arc::new(ModelTokenizers::new(settings.prompts.clone()));
@@ -52,11 +68,13 @@ impl Router {
             .with_monitor(fleet.clone())
             .with_retries(settings.routing.retries)
             .with_skip_rule(settings.routing.skip_remote_prefill.then(SkipRule::default));
-        let shared = Arc::new(Shared { fleet, engines, tokenizers });
+        let shared =
+            Arc::new(Shared { fleet, engines, tokenizers, replication: replication.clone() });
         let workers = Arc::new(Workers::new(shared.clone()));
         let mut frontend = Frontend::new(shared.fleet.clone(), Arc::new(host), recorder.clone())
             .with_tokenizers(shared.tokenizers.clone())
             .with_membership(workers.clone())
+            .with_gauges(move |gauges| replication.add_gauges(gauges))
             .with_limits(settings.limits());
         if let Some(context) = crate::logging::trace_context() {
             frontend = frontend.with_trace_context(context);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 use warmlane_core::EngineKind;
 use warmlane_engines::{DiscoveryError, Endpoint, TransportError};
@@ -19,6 +20,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a worker that has come up is kept out of use while its events are read.
 const CATCH_UP: Duration = Duration::from_secs(1);
+/// And before that, while its snapshots are restored.
+const RESTORE: Duration = Duration::from_secs(10);
 /// How often an engine whose event socket is away is asked whether the socket has moved.
 const REDISCOVERY_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -142,15 +145,18 @@ impl Supervisor {
     }
 
     fn enrol(&mut self, facts: Facts) {
+        let model = facts.base_model().map(|card| card.id.clone()).unwrap_or_default();
         if self.shared.fleet.enrol(&self.worker, facts) {
-            self.followers = self.worker.ranks().into_iter().filter_map(Follower::start).collect();
+            let follow = |rank| Follower::start(rank, &model, &self.shared.replication);
+            self.followers = self.worker.ranks().into_iter().map(follow).collect();
             self.shared.tokenizers.keep_those_of(&self.shared.fleet);
         }
     }
 
     async fn catch_up(&mut self) -> Signal {
-        let all = self.followers.iter_mut().map(Follower::caught_up);
-        let _ = timeout(CATCH_UP, futures_util::future::join_all(all)).await;
+        let _ = timeout(RESTORE, join_all(self.followers.iter_mut().map(Follower::restored))).await;
+        let _ =
+            timeout(CATCH_UP, join_all(self.followers.iter_mut().map(Follower::caught_up))).await;
         Signal::ProbePassed
     }
 }

@@ -43,12 +43,11 @@ fn upset(cluster: &mut Cluster, held: &mut BTreeMap<u64, Vec<Placement>>, rng: &
         }
         1..=2 => router.online = !router.online,
         3 => router.replica.reconnected(),
+        4..=49 => own.push(router.route(&ask(rng.u32(..6), rng.u32(1..200)))),
         // A worker's own bookings stay with its old seat, so only an idle router takes a new one.
-        4..=20 if own.is_empty() => router.join("w1", 0, LAYOUT),
-        ..=55 => own.push(router.route(&ask(rng.u32(..6), rng.u32(1..200)))),
-        _ if own.is_empty() => {}
-        ..=75 => rng.choice(own.iter_mut()).unwrap().booking.first_token(),
-        ..=90 => own.swap_remove(rng.usize(..own.len())).booking.finish(None),
+        _ if own.is_empty() => router.join("w1", 0, LAYOUT),
+        50..=67 => rng.choice(own.iter_mut()).unwrap().booking.first_token(),
+        68..=87 => own.swap_remove(rng.usize(..own.len())).booking.finish(None),
         _ => drop(own.swap_remove(rng.usize(..own.len()))),
     }
 }

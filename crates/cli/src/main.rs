@@ -21,6 +21,10 @@ use warmlane_fleet::SpecError;
 
 use crate::config::{Settings, Sources};
 
+/// glibc's allocator keeps much of what long prompts have used, and is slower on short requests.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Sends each LLM request to the worker that will serve it soonest, by what its KV cache holds.
 #[derive(Parser)]
 #[command(name = "warmlane", version, after_help = "To see it work, run `warmlane demo`.")]

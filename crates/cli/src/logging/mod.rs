@@ -1,8 +1,8 @@
 //! The log: text for people, or one flat JSON object a line.
 
-mod json;
 #[cfg(feature = "otlp")]
 mod otlp;
+mod rows;
 mod writer;
 
 use std::io::{self, IsTerminal, Write};
@@ -13,7 +13,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use self::json::JsonLayer;
+use self::rows::Rows;
 use self::writer::LogWriter;
 use crate::config::LogFormat;
 
@@ -62,10 +62,7 @@ fn start(
 ) -> anyhow::Result<()> {
     let writer = LogWriter::spawn(Box::new(sink)).context("cannot start the log's thread")?;
     let writer = *WRITER.get_or_init(|| writer);
-    let text = tracing_subscriber::fmt::layer().with_ansi(colour).with_writer(move || writer);
-    let log = tracing_subscriber::registry()
-        .with((format == LogFormat::Text).then_some(text))
-        .with((format == LogFormat::Json).then_some(JsonLayer::new(writer)));
+    let log = tracing_subscriber::registry().with(Rows { writer, format, colour });
     let collector = collector();
     #[cfg(feature = "otlp")]
     let (log, levels) = match &collector {

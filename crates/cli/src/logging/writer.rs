@@ -70,14 +70,3 @@ impl LogWriter {
         }
     }
 }
-
-impl Write for &LogWriter {
-    fn write(&mut self, row: &[u8]) -> io::Result<usize> {
-        self.push(row);
-        Ok(row.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}

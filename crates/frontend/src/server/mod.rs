@@ -51,7 +51,7 @@ pub async fn serve(
         if let Ok(place) = places.clone().try_acquire_owned() {
             let connection = converse(stream, routes.clone(), limits, stopping.subscribe());
             tokio::spawn(async move {
-                if std::env::var_os("TUNE_NO_SETTLE").is_some() { Box::pin(connection).await } else { settle(connection).await }
+                settle(connection).await;
                 drop(place);
             });
             continue;
@@ -99,7 +99,6 @@ async fn converse(
             .timer(TokioTimer::new())
             .header_read_timeout(limits.header_timeout)
             .max_buf_size(BUFFER_BYTES)
-            .writev(std::env::var_os("TUNE_WRITEV").is_some())
             .serve_connection(socket, TowerToHyperService::new(routes))
     );
     tokio::select! {

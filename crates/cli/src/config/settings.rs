@@ -194,8 +194,8 @@ pub(crate) struct Bounds {
 #[derive(Clone, Args)]
 #[command(next_help_heading = "Replicas and restarts")]
 pub(crate) struct Replicas {
-    /// Share load and indexes with other routers: nats://[USER:PASSWORD@]HOST:PORT, or tls://…, with
-    /// commas between the servers of a cluster
+    /// Share load and indexes with other routers through NATS: nats://HOST:PORT or tls://HOST:PORT,
+    /// with USER:PASSWORD@ before the host if need be, and commas between a cluster's servers
     #[arg(long, value_name = "URL")]
     replica_sync: Option<String>,
     /// The NATS subject that one fleet's routers meet under

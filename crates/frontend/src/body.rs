@@ -18,6 +18,10 @@ use crate::error::ApiError;
 /// Bodies up to this size may use the last quarter of the budget, so that a few uploads cannot shut
 /// out ordinary requests.
 const SMALL_BODY_BYTES: usize = 256 << 10;
+/// A body claims up to this many times what has come of it. Claiming it whole would let a few
+/// clients that declare a length and stall shut out all others. Claiming only what has come would
+/// let a crowd of large uploads each fill memory before most were refused.
+const CLAIM_AHEAD: usize = 16;
 /// How long the rest of a refused body is read and thrown away.
 const LINGER: Duration = Duration::from_secs(10);
 
@@ -83,8 +87,7 @@ pub(crate) async fn read(
 ) -> Result<(Bytes, Claim), ApiError> {
     let mut claim = Claim { budget: budget.clone(), bytes: 0 };
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
-    // The trial claim is given back at once: only bytes that have come count, or a few clients that
-    // declare a length and then stall would shut out all others.
+    // A trial claim, given back at once.
     if let Err(refusal) = (Claim { budget: budget.clone(), bytes: 0 }).grow_to(declared, limits) {
         discard(body, headers);
         return Err(refusal);
@@ -108,10 +111,13 @@ async fn collect(body: &mut Body, claim: &mut Claim, limits: &Limits) -> Result<
     while let Some(frame) = body.frame().await {
         let cut_off = |_| ApiError::bad_request("body_incomplete", "the body was cut off");
         let Ok(data) = frame.map_err(cut_off)?.into_data() else { continue };
-        claim.grow_to(whole.len() + data.len(), limits)?;
+        let arrived = whole.len() + data.len();
+        let promised = declared.map_or(arrived, |declared| declared as usize);
+        claim.grow_to(promised.min(arrived.saturating_mul(CLAIM_AHEAD)), limits)?;
         if declared == Some(data.len() as u64) {
             return Ok(data);
         }
+        whole.reserve(claim.bytes.saturating_sub(whole.len()));
         whole.extend_from_slice(&data);
     }
     Ok(whole.into())

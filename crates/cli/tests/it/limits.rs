@@ -81,12 +81,12 @@ async fn a_client_that_does_not_read_holds_up_only_its_own_stream_and_not_for_ev
 }
 
 #[tokio::test]
-async fn uploads_that_never_come_hold_no_budget() {
+async fn an_upload_that_stalls_holds_little_of_the_budget() {
     let engine = engine().await;
     let router =
         Router::over([&engine], &["--max-body-size=1kB", "--max-bytes-in-flight=1kB"]).await;
     let mut stalled = TcpStream::connect(&router.public).await.unwrap();
     stalled.write_all(format!("{HEAD}content-length: 1000\r\n\r\n{{").as_bytes()).await.unwrap();
-    until_eq!(router.metric("warmlane_body_bytes").await, 1.0);
+    until_eq!(router.metric("warmlane_body_bytes").await, 16.0);
     router.send(prompt(1, 1)).await.worker();
 }

@@ -2,9 +2,6 @@
 
 use warmlane_core::{BlockSize, EngineKind};
 
-/// The most data-parallel ranks behind one URL.
-pub(crate) const MAX_RANKS: u32 = 1024;
-
 /// An engine as discovery found it, with the operator's overrides applied.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -27,7 +24,7 @@ pub struct Facts {
 
 impl Facts {
     /// The most data-parallel ranks behind one URL.
-    pub const MAX_RANKS: u32 = MAX_RANKS;
+    pub const MAX_RANKS: u32 = 1024;
 
     /// An engine with one rank and no events.
     pub fn new(engine: EngineKind, models: Vec<ModelCard>) -> Self {

@@ -6,9 +6,8 @@ use std::str::FromStr;
 
 use warmlane_core::{BlockSize, EngineKind, PoolRole};
 
-use crate::Address;
 use crate::address::parse_port;
-use crate::facts::MAX_RANKS;
+use crate::{Address, Facts};
 
 const KEYS: [&str; 10] = [
     "name",
@@ -114,7 +113,7 @@ impl WorkerSpec {
             "topic" => parsed(value).map(|topic| self.topic = Some(topic)),
             "block-size" => count(value, 1 << 20).map(|n| self.block_size = BlockSize::new(n)),
             "kv-tokens" => count(value, u64::MAX).map(|tokens| self.kv_tokens = Some(tokens)),
-            "ranks" => count(value, MAX_RANKS).map(|ranks| self.ranks = Some(ranks)),
+            "ranks" => count(value, Facts::MAX_RANKS).map(|ranks| self.ranks = Some(ranks)),
             "bootstrap-port" => count(value, u16::MAX).map(|port| self.bootstrap_port = Some(port)),
             _ => return Err(SpecError::UnknownKey { hint: hint(&key), key }),
         };

@@ -76,7 +76,6 @@ impl Frontend {
 
         let mut ask = Ask::new(id, prompt);
         ask.streamed = call.streamed();
-        ask.choices = body.read("n").unwrap_or(1).max(1);
         ask.allow = route.allow().cloned();
         if let Some(hints) = hints {
             hints.apply(body, &mut ask);

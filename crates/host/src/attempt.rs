@@ -176,7 +176,7 @@ pub(crate) fn ask_for<R>(role: PoolRole, job: &Job<R>) -> Ask {
     }
     if role == PoolRole::Prefill {
         // The leg's end is its first and only token, whether or not the client streams.
-        (ask.streamed, ask.choices, ask.expected_output_tokens) = (true, 1, None);
+        (ask.streamed, ask.expected_output_tokens) = (true, None);
     }
     ask
 }

@@ -17,8 +17,6 @@ pub struct Ask {
     pub prompt: Prompt,
     /// Whether its first token will be seen when it comes.
     pub streamed: bool,
-    /// How many outputs it asks for.
-    pub choices: u32,
     /// How long the client expects an output to be.
     pub expected_output_tokens: Option<u32>,
     /// Higher leaves the queue first.
@@ -44,7 +42,6 @@ impl Ask {
             id,
             prompt,
             streamed: true,
-            choices: 1,
             expected_output_tokens: None,
             priority: 0,
             class: None,

@@ -9,8 +9,7 @@ use crate::bench::{Bench, CACHED_PROMPTS, REPLAY_BATCHES};
 use crate::common::{total, warnings};
 use crate::nats::Nats;
 
-const NEWER: &[u8] =
-    include_bytes!("../../../../../crates/replica/tests/golden/snapshot-from-the-future.bin");
+const NEWER: &[u8] = include_bytes!("snapshot-from-the-future.bin");
 
 pub(crate) async fn check(binary: &Binary) -> Result<()> {
     let nats = Nats::start(None, &[]).await?;

@@ -23,12 +23,12 @@ use super::values::{self, ForModel};
 #[derive(Clone, Parser)]
 #[command(mut_args = switches_take_a_value)]
 pub(crate) struct Settings {
-    /// A worker: URL[,name=N][,role=prefill|decode][,engine=vllm|sglang|llamacpp|generic]
-    /// [,events=tcp://…][,replay=tcp://…]. Repeat it for each
+    /// A worker's URL, then any of: name=N, role=prefill|decode, engine=vllm|sglang|llamacpp|generic,
+    /// events=tcp://…, replay=tcp://…. Repeat it for each
     ///
     /// Whatever is left out is asked of the engine. Further keys: topic, block-size, kv-tokens,
-    /// ranks, bootstrap-port. With dns+http://NAME:PORT, each address of NAME is a worker.
-    #[arg(long, value_name = "URL", value_parser = values::workers)]
+    /// ranks, bootstrap-port. With `dns+http://NAME:PORT`, each address of NAME is a worker.
+    #[arg(long, value_name = "URL[,KEY=VALUE]…", value_parser = values::workers)]
     worker: Vec<std::vec::Vec<WorkerSpec>>,
     /// The address of the OpenAI API
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8080")]

@@ -84,7 +84,7 @@ fn spec_from(body: &[u8]) -> Result<WorkerSpec, String> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let mut fields: Map<String, Value> = serde_json::from_slice(body)
         .map_err(|error| format!("the body is not a JSON object: {error}"))?;
-    let url = fields.shift_remove("url");
+    let url = fields.remove("url");
     let url = url.as_ref().and_then(Value::as_str).ok_or("the body needs a \"url\" string")?;
     let mut spec: WorkerSpec = url.parse().map_err(|error| format!("{error}"))?;
     for (key, value) in fields {

@@ -5,8 +5,10 @@
 //! runtime.
 //!
 //! ```
-//! use warmlane_core::{BlockSize, CacheEvent, ContentHash, EngineHash, Namespace, Parent};
-//! use warmlane_core::{Repeat, Slot, Tier, hash_blocks};
+//! use warmlane_indexer::warmlane_core::{
+//!     BlockSize, CacheEvent, ContentHash, EngineHash, Namespace, Parent, Repeat, Slot, Tier,
+//!     hash_blocks,
+//! };
 //! use warmlane_indexer::{CacheIndex, Overlaps, RunIndex};
 //!
 //! // The worker in slot 1 announces two blocks of two tokens, under ids of its own.
@@ -40,3 +42,4 @@ pub use exact::RunIndex;
 pub use index::{Applied, CacheIndex};
 pub use overlaps::Overlaps;
 pub use segment::{ImportError, Segment};
+pub use warmlane_core;

@@ -5,7 +5,7 @@
 //! release into [`CacheEvent`](warmlane_core::CacheEvent)s:
 //!
 //! ```
-//! use warmlane_core::{CacheEvent, EngineKind};
+//! use warmlane_kv_events::warmlane_core::{CacheEvent, EngineKind};
 //! use warmlane_kv_events::Decoder;
 //!
 //! // The msgpack for `[0, [["AllBlocksCleared"]], 3]`.
@@ -24,3 +24,4 @@ mod sink;
 pub use decode::{Batch, DecodeError, Decoder, MAX_PAYLOAD_BYTES};
 pub use follow::{Source, follow};
 pub use sink::{Cursor, Notice, Reset, Sink};
+pub use warmlane_core;

@@ -5,7 +5,7 @@
 //! stream. All sums are integers, and return exactly to zero.
 //!
 //! ```
-//! use warmlane_core::{BlockSize, EngineKind, Layout, Namespace, Slot, View};
+//! use warmlane_ledger::warmlane_core::{BlockSize, EngineKind, Layout, Namespace, Slot, View};
 //! use warmlane_ledger::{Entry, Ledger};
 //!
 //! let layout = Layout::new(EngineKind::Vllm, BlockSize::DEFAULT);
@@ -30,3 +30,4 @@ mod trie;
 
 pub use ledger::{BookingId, Entry, Ledger, Load};
 pub use private::MAX_CHOICES;
+pub use warmlane_core;

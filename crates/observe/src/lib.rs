@@ -5,9 +5,10 @@
 //! the log back.
 //!
 //! ```
+//! # #[cfg(feature = "metrics")] {
 //! use std::sync::Arc;
 //!
-//! use warmlane_core::{Decision, PoolRole, RequestId, Scorecard, Slot, Target};
+//! use warmlane_observe::warmlane_core::{Decision, PoolRole, RequestId, Scorecard, Slot, Target};
 //! use warmlane_observe::{Decided, Observation, Observer, Recorder};
 //!
 //! let mut scorecard = Scorecard::new("example", &["overlap_blocks"], 1);
@@ -21,19 +22,36 @@
 //!
 //! let story = recorder.store().find("r1");
 //! assert_eq!(story.decisions[0].decision.winner().worker(), "a");
+//! # }
 //! ```
+//!
+//! # Features
+//!
+//! All are on by default. The [`Observer`] trait, the log rows and the store need none.
+//!
+//! - `logs`: the log reader, with `serde_json` and `flate2`.
+//! - `metrics`: [`Metrics`], [`Gauges`] and [`Recorder`], with `prometheus`.
+//! - `serde`: [`DecisionJson`], and `Serialize` for [`Ended`].
 
+#[cfg(feature = "serde")]
 mod json;
+#[cfg(feature = "logs")]
 pub mod logs;
+#[cfg(feature = "metrics")]
 mod metrics;
 mod observer;
+#[cfg(feature = "metrics")]
 mod recorder;
 mod rows;
 mod store;
 
+#[cfg(feature = "serde")]
 pub use json::DecisionJson;
+#[cfg(feature = "metrics")]
 pub use metrics::{Gauges, Metrics};
 pub use observer::{CachedTokens, Decided, Ended, Observation, Observer, Outcome};
+#[cfg(feature = "metrics")]
 pub use recorder::Recorder;
 pub use rows::{log_decision, log_ending};
 pub use store::{DecisionStore, Story};
+pub use warmlane_core;

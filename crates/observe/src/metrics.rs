@@ -1,5 +1,7 @@
 //! Prometheus metrics. No label takes a value from a client.
 
+use std::fmt;
+
 use prometheus::core::Collector;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{
@@ -157,6 +159,12 @@ impl Metrics {
     }
 }
 
+impl fmt::Debug for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Metrics").finish_non_exhaustive()
+    }
+}
+
 fn registered<C: Collector + Clone + 'static>(
     registry: &Registry,
     collector: prometheus::Result<C>,
@@ -167,7 +175,7 @@ fn registered<C: Collector + Clone + 'static>(
 }
 
 /// Figures read at the moment of a scrape, so that a series goes when its worker does.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Gauges {
     families: Vec<MetricFamily>,
 }

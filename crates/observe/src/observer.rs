@@ -99,6 +99,7 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    #[cfg(feature = "metrics")]
     pub(crate) const ALL: [Self; 5] =
         [Self::Completed, Self::Cancelled, Self::Invalid, Self::Rejected, Self::Failed];
 

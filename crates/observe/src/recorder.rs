@@ -3,6 +3,7 @@
 use crate::{DecisionStore, Metrics, Observation, Observer, log_decision, log_ending};
 
 /// Writes decisions and endings to the log, keeps the recent ones, and counts everything.
+#[derive(Debug)]
 pub struct Recorder {
     store: DecisionStore,
     metrics: Metrics,

@@ -8,9 +8,13 @@
 //! use std::sync::Arc;
 //! use std::time::Duration;
 //!
-//! use warmlane_core::{BlockSize, EngineKind, Layout, Namespace, PoolRole, RequestId, Target, View};
 //! use warmlane_replica::Replica;
-//! use warmlane_scheduler::{Ask, Member, PoolConfig, Scheduler, Settings, policy_named};
+//! use warmlane_replica::warmlane_core::{
+//!     BlockSize, EngineKind, Layout, Namespace, PoolRole, RequestId, Target, View,
+//! };
+//! use warmlane_replica::warmlane_scheduler::{
+//!     Ask, Member, PoolConfig, Scheduler, Settings, policy_named,
+//! };
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -35,15 +39,23 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! # Features
+//!
+//! `nats`, on by default, brings the link and its NATS client. Without it, a replica can still be
+//! driven over another transport, and snapshots still be kept on disk.
 
 mod format;
+#[cfg(feature = "nats")]
 mod nats;
 mod snapshot;
 mod state_dir;
 mod sync;
 
 pub use format::FormatError;
+#[cfg(feature = "nats")]
 pub use nats::{ConfigError, FetchError, Link, NatsConfig};
 pub use snapshot::Snapshot;
 pub use state_dir::{StateDir, StateError};
 pub use sync::{Attachment, LocalRank, Replica, Status};
+pub use {warmlane_core, warmlane_scheduler};

@@ -5,7 +5,9 @@
 //! virtual clock. [`Scheduler`] shares one between tasks.
 //!
 //! ```
-//! use warmlane_core::{BlockSize, EngineKind, Layout, Namespace, PoolRole, RequestId, Target, View};
+//! use warmlane_scheduler::warmlane_core::{
+//!     BlockSize, EngineKind, Layout, Namespace, PoolRole, RequestId, Target, View,
+//! };
 //! use warmlane_scheduler::{
 //!     Ask, DEFAULT_POLICY, Member, PoolConfig, Schedule, Scheduler, Settings, policy_named,
 //! };
@@ -44,6 +46,9 @@ mod speed;
 mod spread;
 mod trust;
 
+/// The attribute that an implementation of [`Schedule`] needs.
+pub use async_trait::async_trait;
+
 pub use ask::{Ask, Bound, Refusal};
 pub use config::{Knowledge, Member, PoolConfig, QueueConfig};
 pub use pool::{Admission, Grant, Pool, SeatLoad};
@@ -56,3 +61,4 @@ pub use warmlane_selector::{
     Candidate, Context, DEFAULT_POLICY, Habits, POLICY_NAMES, Policy, QueueOrder, Settings, Timing,
     UnknownOrder, policy_named,
 };
+pub use {warmlane_core, warmlane_indexer, warmlane_ledger, warmlane_selector};

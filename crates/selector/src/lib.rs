@@ -4,7 +4,7 @@
 //! argument. A policy of your own needs one method:
 //!
 //! ```
-//! use warmlane_core::{BlockSize, Scorecard, Slot};
+//! use warmlane_selector::warmlane_core::{BlockSize, Scorecard, Slot};
 //! use warmlane_selector::{Candidate, Context, Policy, select};
 //!
 //! /// Sends each request to where the least of it is left to compute.
@@ -45,3 +45,4 @@ pub use pick::select;
 pub use policies::{DEFAULT_POLICY, POLICY_NAMES, Settings, policy_named};
 pub use policy::{Habits, Policy, QueueOrder, UnknownOrder};
 pub use timing::Timing;
+pub use warmlane_core;

@@ -15,7 +15,7 @@ use recency::Recency;
 /// Every `hashes` argument is a prompt's chained hashes, from its first block.
 ///
 /// ```
-/// use warmlane_core::{BlockSize, Namespace, Slot, hash_blocks};
+/// use warmlane_indexer::warmlane_core::{BlockSize, Namespace, Slot, hash_blocks};
 /// use warmlane_indexer::ApproximateIndex;
 ///
 /// let blocks = |tokens| hash_blocks(tokens, BlockSize::new(1).unwrap(), Namespace::BASE);

@@ -60,7 +60,7 @@ impl Source {
 /// and time.
 ///
 /// ```no_run
-/// use warmlane_core::EngineKind;
+/// use warmlane_kv_events::warmlane_core::EngineKind;
 /// use warmlane_kv_events::{Sink, Source, follow};
 ///
 /// # async fn run(sink: &dyn Sink) {

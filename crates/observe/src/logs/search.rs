@@ -1,6 +1,7 @@
 //! All that the logs say of one request.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::Read;
 use std::time::SystemTime;
 
@@ -56,6 +57,12 @@ impl Step {
             Self::Incident(incident) => incident.at,
             Self::Finish(finish) => finish.at,
         }
+    }
+}
+
+impl fmt::Debug for RequestSearch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RequestSearch").finish_non_exhaustive()
     }
 }
 

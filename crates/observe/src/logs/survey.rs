@@ -1,6 +1,7 @@
 //! What the logs say of each pool, and of requests as a whole.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::Read;
 use std::time::SystemTime;
 
@@ -109,6 +110,12 @@ impl Tally {
         let mut ranked = Vec::from_iter(self.counts.iter().map(|(name, count)| (&**name, *count)));
         ranked.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
         ranked
+    }
+}
+
+impl fmt::Debug for Survey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Survey").finish_non_exhaustive()
     }
 }
 

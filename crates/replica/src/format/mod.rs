@@ -5,13 +5,16 @@
 
 mod index;
 mod load;
+#[cfg(feature = "nats")]
+mod transfer;
 
 use bincode::config::{self, Config};
 use bincode::{Decode, Encode};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub(crate) use self::index::Transfer;
 pub(crate) use self::load::{Brief, Hashes, Item, Message, Prompt, RankKey};
+#[cfg(feature = "nats")]
+pub(crate) use self::transfer::Transfer;
 
 const MAGIC: &[u8; 8] = b"WARMLANE";
 const VERSION: u16 = 1;

@@ -182,6 +182,7 @@ impl Replica {
         }
     }
 
+    #[cfg(feature = "nats")]
     pub(crate) fn id(&self) -> u64 {
         self.0.id
     }

@@ -2,6 +2,7 @@
 
 mod chaos;
 mod cluster;
+#[cfg(feature = "nats")]
 mod config;
 mod formats;
 mod load;

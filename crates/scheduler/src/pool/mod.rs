@@ -8,6 +8,7 @@ mod hold;
 mod lineup;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -60,6 +61,16 @@ pub struct Pool {
     /// When time alone may next end a hold.
     review_at: Option<Duration>,
     answers: VecDeque<(Ticket, Result<Grant, Refusal>)>,
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("role", &self.config.role)
+            .field("members", &self.places.iter().flatten().count())
+            .field("queue_depth", &self.queue.len())
+            .finish_non_exhaustive()
+    }
 }
 
 /// A member in its slot.

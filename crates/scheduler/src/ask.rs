@@ -4,34 +4,40 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use warmlane_core::{Prompt, RequestId};
+use warmlane_core::{Prompt, RequestId, Target};
 use warmlane_selector::Filter;
 
 /// A request for a worker.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(alias = "scheduling request")]
 pub struct Ask {
-    /// The id that its decision will carry.
+    /// The id that the request's decision will carry.
     pub id: RequestId,
-    /// Its prompt. A member whose layout has no view sees the first view's length, and no overlap.
+    /// The prompt. A member whose layout has no view sees the first view's length, and no overlap.
     pub prompt: Prompt,
-    /// Whether its first token will be seen when it comes.
+    /// Whether the reply is streamed, so that its first token will be seen when it comes.
     pub streamed: bool,
     /// How long the client expects an output to be.
     pub expected_output_tokens: Option<u32>,
-    /// Higher leaves the queue first.
+    /// A request with a higher priority leaves the queue first.
     pub priority: i32,
-    /// Its class in [`QueueConfig::classes`](crate::QueueConfig::classes).
+    /// The request's class in [`QueueConfig::classes`](crate::QueueConfig::classes).
     pub class: Option<Arc<str>>,
-    /// The only worker that may serve it.
+    /// The only worker that may serve the request.
     pub pin: Option<Arc<str>>,
-    /// The only workers that may serve it.
+    /// The one rank that holds state which the request needs, such as a stored response. As with a
+    /// `pin`, there is no fallback. Unlike a pin, it also reaches a member that is
+    /// [draining](crate::Pool::set_draining). `pin`, `allow` and `avoid` still apply.
+    pub home: Option<Target>,
+    /// The only workers that may serve the request.
     pub allow: Option<Arc<[Arc<str>]>>,
-    /// Workers that may not, because they have failed it.
+    /// Workers that may not serve the request, because they have failed it.
     pub avoid: Vec<Arc<str>>,
-    /// A decode pool serves it alone, and so scores and books it with the full cost.
+    /// A decode worker will compute the prompt itself, so its cache and its prefill count too.
     pub local_prefill: bool,
-    /// The longest that it will wait, if that is less than the queue's own bound.
+    /// The longest that the request will wait, if that is less than the queue's own bound.
+    #[doc(alias = "timeout")]
     pub deadline: Option<Duration>,
 }
 
@@ -46,6 +52,7 @@ impl Ask {
             priority: 0,
             class: None,
             pin: None,
+            home: None,
             allow: None,
             avoid: Vec::new(),
             local_prefill: false,
@@ -53,31 +60,54 @@ impl Ask {
         }
     }
 
-    pub(crate) fn filter(&self) -> Filter {
+    pub(crate) fn constraints(&self) -> Constraints {
         let mut filter = Filter::default();
         filter.pin.clone_from(&self.pin);
         filter.allow.clone_from(&self.allow);
         filter.avoid.clone_from(&self.avoid);
-        filter
+        Constraints { filter, home: self.home.clone() }
+    }
+
+    /// Whether the request names its own worker, or its own rank.
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.pin.is_some() || self.home.is_some()
     }
 
     /// The refusal for when no worker is eligible.
-    pub(crate) fn stranded(&self) -> Refusal {
-        if self.pin.is_some() { Refusal::PinnedUnavailable } else { Refusal::NoWorker }
+    pub(crate) fn no_eligible_worker(&self) -> Refusal {
+        if self.is_pinned() { Refusal::PinnedUnavailable } else { Refusal::NoWorker }
+    }
+}
+
+/// All that limits where a request may go.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Constraints {
+    filter: Filter,
+    pub(crate) home: Option<Target>,
+}
+
+impl Constraints {
+    pub(crate) fn admit(&self, target: &Target) -> bool {
+        self.home.as_ref().is_none_or(|home| home == target) && self.filter.admits(target.worker())
+    }
+
+    pub(crate) fn admit_all(&self) -> bool {
+        self.home.is_none() && self.filter.admits_all()
     }
 }
 
 /// Why a request got no worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+#[doc(alias = "rejection")]
 pub enum Refusal {
-    /// None that it may use is available.
+    /// No worker that the request may use is available.
     #[error("no worker is available")]
     NoWorker,
-    /// The one that it is pinned to is unknown or unavailable.
+    /// The request's pinned worker, or its home, is unknown or unavailable.
     #[error("the pinned worker is not available")]
     PinnedUnavailable,
-    /// All that it may use are busy, and it cannot wait, or wait any longer.
+    /// All workers that the request may use are busy, and it cannot wait, or wait any longer.
     #[error("all workers are busy and the queue's {0} bound is reached")]
     Overloaded(Bound),
 }
@@ -90,12 +120,12 @@ pub enum Bound {
     Depth,
     /// The sum of their prompts' lengths.
     Tokens,
-    /// The time that one has waited.
+    /// The time that one request has waited.
     Wait,
 }
 
 impl Bound {
-    /// Its name in errors and metrics.
+    /// The bound's name in errors and metrics.
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Depth => "depth",

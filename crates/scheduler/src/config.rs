@@ -6,13 +6,13 @@ use warmlane_core::{Layout, PoolRole, Target};
 use warmlane_ledger::Load;
 use warmlane_selector::QueueOrder;
 
-use crate::Ask;
+use crate::ask::Ask;
 
 /// How a pool works.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PoolConfig {
-    /// The part of a request that its members serve.
+    /// The part of a request that the pool's members serve.
     pub role: PoolRole,
     /// Count generated tokens as active blocks.
     pub track_output_blocks: bool,
@@ -104,14 +104,15 @@ impl QueueConfig {
 /// One data-parallel rank of a worker, as a pool needs to know it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "endpoint")]
 pub struct Member {
-    /// Its name.
+    /// The worker's name and the rank's number.
     pub target: Target,
-    /// How it cuts a request into blocks.
+    /// How the member cuts a request into blocks.
     pub layout: Layout,
-    /// The size of its GPU cache.
+    /// The size of the member's GPU cache.
     pub capacity_tokens: Option<u64>,
-    /// How the pool learns what it has cached.
+    /// How the pool learns what the member has cached.
     pub knowledge: Knowledge,
 }
 
@@ -133,11 +134,13 @@ impl Member {
 /// How a pool learns what a member has cached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "cache tracking mode")]
 pub enum Knowledge {
-    /// From its events.
+    /// From the member's events.
     Events,
-    /// From events that have gaps or orphans, and from the prompts that it was sent.
+    /// From events that have gaps or orphans, and from the prompts that the member was sent.
+    #[doc(alias = "incomplete")]
     Patchy,
-    /// From the prompts that it was sent.
+    /// From the prompts that the member was sent.
     Approximate,
 }

@@ -37,14 +37,14 @@
 mod ask;
 mod caches;
 mod config;
-mod pace;
+mod hold_timer;
 mod pool;
+mod prefill;
 mod queue;
 mod schedule;
 mod shell;
 mod speed;
 mod spread;
-mod trust;
 
 /// The attribute that an implementation of [`Schedule`] needs.
 pub use async_trait::async_trait;

@@ -1,4 +1,5 @@
-//! Waiting requests, in order: by priority, then by each class's share, then by rank.
+//! Waiting requests, in order: by priority, then by each class's share, then by arrival, which
+//! shortest-first delays by a handicap.
 //!
 //! Requests that may use the same workers wait in one lane, so a lane whose workers are busy is
 //! passed over in one step, and blocks nobody.
@@ -9,10 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use warmlane_selector::Filter;
 
-use crate::pool::Hold;
-use crate::{Ask, Bound, QueueConfig};
+use crate::ask::{Ask, Bound, Constraints};
+use crate::config::QueueConfig;
+use crate::hold_timer::HoldTimer;
 
 const DEFAULT_CLASS: &str = "default";
 
@@ -24,8 +25,8 @@ pub struct Ticket(u64);
 pub(crate) struct Waiter {
     pub(crate) ask: Arc<Ask>,
     pub(crate) since: Duration,
-    /// The lowest goes first.
-    rank: Duration,
+    /// The arrival plus any handicap. Within a class, the earliest goes first.
+    sort_time: Duration,
     deadline: Duration,
     lane: Lane,
 }
@@ -33,16 +34,17 @@ pub(crate) struct Waiter {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Lane {
     class: usize,
-    filter: Filter,
+    constraints: Constraints,
 }
 
 /// The requests of one priority. Classes share by start-time fair queueing: each has a clock that
 /// runs by its tokens over its weight, and the one furthest behind goes next.
 #[derive(Debug)]
 struct Level {
-    lanes: BTreeMap<Lane, BTreeMap<(Duration, Ticket), Hold>>,
+    lanes: BTreeMap<Lane, BTreeMap<(Duration, Ticket), HoldTimer>>,
     class_clocks: Vec<f64>,
-    /// Where the last request served began. A class that was away comes back here, without credit.
+    /// The start time of the last request served. A class that had nothing waiting resumes from
+    /// here, so that it earns no credit by being idle.
     clock: f64,
 }
 
@@ -107,7 +109,7 @@ impl Queue {
         ask: &Ask,
         config: &QueueConfig,
         handicap: Duration,
-        hold: Hold,
+        hold: HoldTimer,
         now: Duration,
     ) -> Ticket {
         self.issued += 1;
@@ -117,16 +119,20 @@ impl Queue {
         let waiter = Waiter {
             ask: Arc::new(ask.clone()),
             since: now,
-            rank: now.saturating_add(handicap),
+            sort_time: now.saturating_add(handicap),
             deadline: now.saturating_add(config.longest_wait(ask)),
-            lane: Lane { class, filter: ask.filter() },
+            lane: Lane { class, constraints: ask.constraints() },
         };
         let level = self.levels.entry(Reverse(ask.priority)).or_insert_with(|| Level {
             lanes: BTreeMap::new(),
             class_clocks: vec![0.0; self.classes.len()],
             clock: 0.0,
         });
-        level.lanes.entry(waiter.lane.clone()).or_default().insert((waiter.rank, ticket), hold);
+        level
+            .lanes
+            .entry(waiter.lane.clone())
+            .or_default()
+            .insert((waiter.sort_time, ticket), hold);
         self.deadlines.insert((waiter.deadline, ticket));
         self.tokens += u64::from(ask.prompt.tokens());
         self.waiters.insert(ticket, waiter);
@@ -140,7 +146,7 @@ impl Queue {
         let priority = Reverse(waiter.ask.priority);
         let level = self.levels.get_mut(&priority)?;
         let lane = level.lanes.get_mut(&waiter.lane)?;
-        lane.remove(&(waiter.rank, ticket));
+        lane.remove(&(waiter.sort_time, ticket));
         if lane.is_empty() {
             level.lanes.remove(&waiter.lane);
         }
@@ -162,32 +168,34 @@ impl Queue {
     /// The first request whose hold is `due`, among the lanes that can move.
     pub(crate) fn next(
         &self,
-        can_move: impl Fn(&Filter) -> bool,
-        due: impl Fn(&Hold) -> bool,
-    ) -> Option<(Ticket, &Waiter, Hold)> {
+        can_move: impl Fn(&Constraints) -> bool,
+        due: impl Fn(&HoldTimer) -> bool,
+    ) -> Option<(Ticket, &Waiter, HoldTimer)> {
         self.levels.values().find_map(|level| {
-            let lanes = level.lanes.iter().filter(|(lane, _)| can_move(&lane.filter));
-            let heads = lanes.filter_map(|(lane, line)| {
-                let (place, hold) = line.iter().find(|(_, hold)| due(hold))?;
-                Some((level.start(lane.class), place, hold))
+            let lanes = level.lanes.iter().filter(|(lane, _)| can_move(&lane.constraints));
+            let heads = lanes.filter_map(|(lane, waiting)| {
+                let (key, hold) = waiting.iter().find(|(_, hold)| due(hold))?;
+                Some((level.start(lane.class), key, hold))
             });
             let (_, &(_, ticket), &hold) =
-                heads.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(b.1)))?;
+                heads.min_by(|(start, key, _), (other_start, other_key, _)| {
+                    start.total_cmp(other_start).then(key.cmp(other_key))
+                })?;
             Some((ticket, self.waiters.get(&ticket)?, hold))
         })
     }
 
-    pub(crate) fn hold_mut(&mut self, ticket: Ticket) -> Option<&mut Hold> {
+    pub(crate) fn hold_mut(&mut self, ticket: Ticket) -> Option<&mut HoldTimer> {
         let waiter = self.waiters.get(&ticket)?;
         let level = self.levels.get_mut(&Reverse(waiter.ask.priority))?;
-        level.lanes.get_mut(&waiter.lane)?.get_mut(&(waiter.rank, ticket))
+        level.lanes.get_mut(&waiter.lane)?.get_mut(&(waiter.sort_time, ticket))
     }
 
-    pub(crate) fn holds(&self) -> impl Iterator<Item = &Hold> {
+    pub(crate) fn holds(&self) -> impl Iterator<Item = &HoldTimer> {
         self.levels.values().flat_map(|level| level.lanes.values()).flat_map(BTreeMap::values)
     }
 
-    /// The request that may wait least long, and until when.
+    /// The earliest time at which a request must stop waiting, and that request.
     pub(crate) fn earliest_deadline(&self) -> Option<(Duration, Ticket)> {
         self.deadlines.first().copied()
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use warmlane_core::{Decision, Layout};
 
-use crate::{Ask, Refusal};
+use crate::ask::{Ask, Refusal};
 
 /// Hands out the workers of one pool.
 #[async_trait]
@@ -15,14 +15,25 @@ pub trait Schedule: Send + Sync {
     /// The distinct layouts of the members. A prompt should have a view for each.
     fn layouts(&self) -> Arc<[Layout]>;
 
-    /// Whether some member is available. It may be busy.
+    /// Whether some member is available. That member may be busy.
+    #[doc(alias = "is_available")]
     fn has_capacity(&self) -> bool;
 
-    /// Selects and books a worker, after a wait if all are busy. Dropping the future leaves the
-    /// queue at once.
+    /// Selects and books a worker, after a wait if all are busy.
+    ///
+    /// # Errors
+    /// If no worker that the request may use is available, or if all of those are busy and the
+    /// request cannot wait, or wait any longer.
+    ///
+    /// # Cancel safety
+    /// Dropping the future takes the request out of the queue at once, and leaves nothing booked.
+    /// A new call starts at the back of the queue.
     async fn schedule(&self, ask: &Ask) -> Result<Placement, Refusal>;
 
     /// Selects without booking or waiting, and changes no later decision.
+    ///
+    /// # Errors
+    /// If no worker that the request may use is available.
     fn query(&self, ask: &Ask) -> Result<Decision, Refusal>;
 }
 
@@ -30,11 +41,11 @@ pub trait Schedule: Send + Sync {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Placement {
-    /// Where it goes, and why.
+    /// Where the request goes, and why.
     pub decision: Decision,
-    /// Its load there.
+    /// The request's load there.
     pub booking: Booking,
-    /// Its time in the queue.
+    /// The request's time in the queue.
     pub waited: Duration,
 }
 
@@ -45,7 +56,9 @@ impl Placement {
     }
 }
 
-/// What stands behind a [`Booking`], whose methods these mirror. It frees its load when dropped.
+/// What stands behind a [`Booking`], whose methods these mirror. An implementation frees the
+/// request's load when it is dropped.
+#[doc(alias = "reservation backend")]
 pub trait Books: Send + Sync {
     /// See [`Booking::first_token`]. Called at most once.
     fn first_token(&mut self) {}
@@ -70,7 +83,9 @@ pub trait Books: Send + Sync {
     }
 }
 
-/// A request's load on a worker. It lasts until this is dropped, however long that takes.
+/// A request's load on a worker. The load lasts until the booking is dropped, however long that
+/// takes.
+#[doc(alias = "reservation", alias = "permit")]
 pub struct Booking {
     books: Box<dyn Books>,
     started: bool,
@@ -84,7 +99,8 @@ impl Booking {
 
     /// The first token has come, so the prefill is done. Later calls do nothing.
     pub fn first_token(&mut self) {
-        if !std::mem::replace(&mut self.started, true) {
+        if !self.started {
+            self.started = true;
             self.books.first_token();
         }
     }

@@ -1,32 +1,66 @@
 //! What keeps a quiet pool from collapsing onto one worker: who has had the recent requests, and
 //! which prefixes many conversations begin with.
+//!
+//! A prompt *branches* at the last block that some member holds of it. A follow-up is the only
+//! prompt to branch where the previous turn ended, but every new conversation branches at the end
+//! of a common system prompt. So counting the branches at each block tells the two apart.
+//!
+//! The window and the branches for each copy were chosen with the `latency` policy, on the simulated
+//! workloads of `docs/performance/routing.md`.
 
 use warmlane_core::{BlockHash, Slot};
 
-/// Shares look back over about this many requests a member.
+/// Shares look back over about this many requests for each member.
 const WINDOW: f64 = 64.0;
 
+/// When a new request's weight passes this, all weights are scaled down, long before any overflows.
+const RESCALE_AT: f64 = 1e100;
+
 /// How many prefixes have their branches counted.
-const FORKS: usize = 4096;
+const COUNTERS: usize = 4096;
 
 /// A prefix earns one more copy each time that this many prompts have branched from it.
 const BRANCHES_PER_COPY: u32 = 3;
 
+/// A new counter starts with the prompt that brought the prefix, and the first to branch from it.
+const FIRST_BRANCHES: u32 = 2;
+
+/// What it means that a prompt branches at some block.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Branch {
+    /// No other prompt has branched there, so this one continues a conversation.
+    FollowUp,
+    /// Others have branched there too, and enough members hold the prefix.
+    NewConversation,
+    /// So many have branched there that one more member should hold the prefix.
+    NewConversationWithCopyDue,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct BranchCounter {
+    /// The last block of the prefix.
+    block: BlockHash,
+    branches: u32,
+}
+
 #[derive(Debug)]
 pub(crate) struct Spread {
-    /// Instead of old requests fading, each new one weighs a little more: `unit`.
+    /// The weight of each slot's requests.
     weights: Vec<f64>,
     total: f64,
+    /// The weight of a new request. It grows with each one, which has the effect of fading all
+    /// earlier requests without touching them.
     unit: f64,
-    /// The last block of a prefix and its branches, in the place that the hash gives. A rival
-    /// wears the count down before it takes the place.
-    forks: Box<[(BlockHash, u32)]>,
+    /// A hash table with one prefix in each bucket. When another prefix falls into a bucket, it
+    /// lowers the count there by one, and takes the bucket only once the count is back at its start.
+    /// So a popular prefix outlasts the many that are seen once.
+    counters: Box<[BranchCounter]>,
 }
 
 impl Spread {
     pub(crate) fn new() -> Self {
-        let forks = vec![(BlockHash::from_bits(0), 0); FORKS].into();
-        Self { weights: Vec::new(), total: 0.0, unit: 1.0, forks }
+        let unused = BranchCounter { block: BlockHash::from_bits(0), branches: 0 };
+        Self { weights: Vec::new(), total: 0.0, unit: 1.0, counters: vec![unused; COUNTERS].into() }
     }
 
     /// Starts a slot afresh, when its member joins or leaves.
@@ -46,32 +80,42 @@ impl Spread {
     /// Counts a request. On a slow worker it counts for more.
     pub(crate) fn routed(&mut self, slot: Slot, slowness: f64, members: usize) {
         self.unit *= 1.0 + 1.0 / (WINDOW * members as f64);
-        if self.unit > 1e100 {
-            self.weights.iter_mut().for_each(|weight| *weight /= self.unit);
-            (self.total, self.unit) = (self.total / self.unit, 1.0);
+        if self.unit > RESCALE_AT {
+            for weight in &mut self.weights {
+                *weight /= self.unit;
+            }
+            self.total /= self.unit;
+            self.unit = 1.0;
         }
         self.weights[slot.index()] += self.unit * slowness;
         self.total += self.unit * slowness;
     }
 
-    /// For a prompt that leaves all known ones after the block `fork`, which `holders` have: `None`
-    /// if it is the first to, and so continues a conversation; else whether a copy is due.
-    pub(crate) fn copy_is_due(&self, fork: BlockHash, holders: u32) -> Option<bool> {
-        let (hash, branches) = self.forks[place(fork)];
-        (hash == fork).then_some(branches / BRANCHES_PER_COPY >= holders)
+    /// Classifies a prompt that branches at `block`, which `holders` members hold.
+    pub(crate) fn classify(&self, block: BlockHash, holders: u32) -> Branch {
+        let counter = self.counters[bucket(block)];
+        if counter.block != block {
+            Branch::FollowUp
+        } else if counter.branches / BRANCHES_PER_COPY >= holders {
+            Branch::NewConversationWithCopyDue
+        } else {
+            Branch::NewConversation
+        }
     }
 
-    /// Counts a prompt that branched after the block `fork`.
-    pub(crate) fn branched(&mut self, fork: BlockHash) {
-        match &mut self.forks[place(fork)] {
-            (hash, branches) if *hash == fork => *branches = branches.saturating_add(1),
-            (_, branches @ 3..) => *branches -= 1,
-            // The prompt that brought the prefix was its first branch.
-            entry => *entry = (fork, 2),
+    /// Counts a prompt that branched at `block`.
+    pub(crate) fn branched(&mut self, block: BlockHash) {
+        let counter = &mut self.counters[bucket(block)];
+        if counter.block == block {
+            counter.branches = counter.branches.saturating_add(1);
+        } else if counter.branches > FIRST_BRANCHES {
+            counter.branches -= 1;
+        } else {
+            *counter = BranchCounter { block, branches: FIRST_BRANCHES };
         }
     }
 }
 
-fn place(hash: BlockHash) -> usize {
-    hash.to_bits() as usize % FORKS
+fn bucket(hash: BlockHash) -> usize {
+    hash.to_bits() as usize % COUNTERS
 }

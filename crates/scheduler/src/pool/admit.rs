@@ -3,77 +3,58 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use warmlane_core::Decision;
-use warmlane_ledger::BookingId;
-use warmlane_selector::{Filter, QueueOrder};
+use warmlane_selector::QueueOrder;
 
-use super::decide::{Busy, Choice};
-use super::{Hold, Place, Pool, available};
-use crate::pace::after;
-use crate::queue::Waiter;
-use crate::{Ask, Bound, Refusal, Ticket};
+use super::candidates::{Busy, Choice};
+use super::grant::{Admission, Grant};
+use super::members::{Availability, MemberState, present};
+use super::state::Pool;
+use crate::ask::{Ask, Bound, Constraints, Refusal};
+use crate::hold_timer::HoldTimer;
+use crate::prefill::after;
+use crate::queue::{Ticket, Waiter};
 
-/// Under shortest-first, a request yields to those that come within this many of its own prefills.
+/// Under shortest-first, a request ranks as if it had come this many of its own prefills later, so
+/// only requests that come within that time can overtake it. Like the `latency` policy's constants,
+/// the value was chosen on the simulated workloads of `docs/performance/routing.md`.
 const AGEING: f64 = 4.0;
-
-/// What became of a request that was not refused.
-#[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "the large variant is the usual one")]
-pub enum Admission {
-    /// It is booked.
-    Placed(Grant),
-    /// It waits. [`Pool::poll`] will give its answer under this ticket.
-    Queued(Ticket),
-}
-
-/// A booked request. End it with [`Pool::finish`] or [`Pool::free`].
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Grant {
-    /// Where it goes, and why.
-    pub decision: Decision,
-    /// Names it in later calls.
-    pub booking: BookingId,
-    /// Its time in the queue.
-    pub waited: Duration,
-    /// The cached tokens that the winner's events have confirmed.
-    pub confirmed_tokens: u32,
-    /// The prefill that was booked.
-    pub prefill_tokens: u32,
-}
 
 impl Pool {
     /// Selects and books a worker for `ask`, or queues it while all that it may use are busy.
+    ///
+    /// # Errors
+    /// If no member that the request may use is available, or if all of those are busy and the
+    /// queue is at one of its bounds.
     pub fn submit(&mut self, ask: &Ask, now: Duration) -> Result<Admission, Refusal> {
-        // Whoever still waits after this cannot move, so a request that can overtakes nobody.
+        // The queue is served first. A request that is still in it afterwards is held or has only
+        // busy members to go to, so the new one takes no place that an earlier one wanted.
         self.advance(now);
         let bound = self.queue.bound_in_the_way(ask, &self.config.queue);
         let mut hold = self.new_hold(ask, now);
-        match (self.decide(ask, now), bound) {
-            (Some(choice), _) => {
-                if bound.is_some() || !self.holds_arrival(ask, &choice.winner, &mut hold, now) {
-                    return Ok(Admission::Placed(self.book(ask, choice, Duration::ZERO, now)));
-                }
-                self.eased = true;
+        if let Some(choice) = self.decide(ask, now) {
+            let may_wait = bound.is_none();
+            if !may_wait || !self.holds_arrival(ask, &choice.winner, &mut hold, now) {
+                return Ok(Admission::Placed(self.book(ask, choice, Duration::ZERO, now)));
             }
-            (None, _) if !self.survey.any_eligible => return Err(ask.stranded()),
-            (None, Some(bound)) => return Err(Refusal::Overloaded(bound)),
-            (None, None) => {}
+            // The next pass over the queue sets the time of this hold's review.
+            self.queue_dirty = true;
+        } else if !self.candidate_set.any_eligible {
+            return Err(ask.no_eligible_worker());
+        } else if let Some(bound) = bound {
+            return Err(Refusal::Overloaded(bound));
         }
-        let (cached, tokens) = (self.survey.best_cached_tokens, ask.prompt.tokens());
-        let prefill = self.pace.timing().prefill(cached.min(tokens).into(), tokens.into());
-        let handicap = match self.habits.order {
-            QueueOrder::ShortestFirst => after(Duration::ZERO, prefill * AGEING),
-            _ => Duration::ZERO,
-        };
+        let handicap = self.handicap(ask);
         Ok(Admission::Queued(self.queue.push(ask, &self.config.queue, handicap, hold, now)))
     }
 
     /// Withdraws a request that [`poll`](Self::poll) has not answered yet.
     pub fn cancel(&mut self, ticket: Ticket, now: Duration) {
-        if self.queue.remove(ticket).is_none()
-            && let Some(place) = self.answers.iter().position(|(answered, _)| *answered == ticket)
-            && let Some((_, Ok(grant))) = self.answers.remove(place)
+        if self.queue.remove(ticket).is_some() {
+            return;
+        }
+        // The request has left the queue, but its answer may not have been collected.
+        if let Some(position) = self.answers.iter().position(|(answered, _)| *answered == ticket)
+            && let Some((_, Ok(grant))) = self.answers.remove(position)
         {
             self.free(grant.booking, now);
         }
@@ -96,8 +77,9 @@ impl Pool {
     pub(super) fn advance(&mut self, now: Duration) {
         self.caches.expire(now);
         self.release_overdue_prefills(now);
-        let review = self.review_at.take_if(|moment| *moment <= now).is_some();
-        if (std::mem::take(&mut self.eased) || review) && !self.queue.is_empty() {
+        let review_is_due = self.review_at.take_if(|moment| *moment <= now).is_some();
+        let dirty = std::mem::take(&mut self.queue_dirty);
+        if (dirty || review_is_due) && !self.queue.is_empty() {
             self.serve_queue(now);
         }
         while let Some((deadline, ticket)) = self.queue.earliest_deadline()
@@ -110,54 +92,74 @@ impl Pool {
 
     /// Refuses the waiting requests that have no eligible member left.
     pub(super) fn refuse_stranded(&mut self) {
-        let stranded =
-            |filter: &Filter| !available(&self.places).any(|(_, place)| place.meets(filter));
+        let stranded = |constraints: &Constraints| {
+            !present(&self.members).any(|(_, state)| state.is_eligible(constraints))
+        };
         while let Some((ticket, waiter, _)) = self.queue.next(stranded, |_| true) {
-            self.answers.push_back((ticket, Err(waiter.ask.stranded())));
+            self.answers.push_back((ticket, Err(waiter.ask.no_eligible_worker())));
             self.queue.remove(ticket);
         }
     }
 
+    /// How much later than its arrival `ask` ranks in the queue. Its candidates were listed last.
+    fn handicap(&self, ask: &Ask) -> Duration {
+        if self.habits.order != QueueOrder::ShortestFirst {
+            return Duration::ZERO;
+        }
+        let tokens = ask.prompt.tokens();
+        let cached = self.candidate_set.best.tokens.min(tokens);
+        after(Duration::ZERO, self.prefills.timing().prefill(cached.into(), tokens.into()) * AGEING)
+    }
+
     fn serve_queue(&mut self, now: Duration) {
         while let Some((ticket, waiter, mut hold)) = self.next_to_go(now) {
-            let (ask, waited) = (Arc::clone(&waiter.ask), now.saturating_sub(waiter.since));
-            let choice = self.decide(&ask, now);
-            if choice.as_ref().is_some_and(|choice| self.holds(choice.winner.slot, &mut hold, now))
+            let ask = Arc::clone(&waiter.ask);
+            let waited = now.saturating_sub(waiter.since);
+            let Some(choice) = self.decide(&ask, now) else {
+                // A policy may give no candidate a row.
+                self.queue.remove(ticket);
+                self.answers.push_back((ticket, Err(ask.no_eligible_worker())));
+                continue;
+            };
+            if self.holds(choice.winner.slot, &mut hold, now)
                 && let Some(kept) = self.queue.hold_mut(ticket)
             {
                 *kept = hold;
                 continue;
             }
-            let grant = choice.map(|choice| self.book(&ask, choice, waited, now));
-            if let Some((waiter, Grant { decision, .. })) =
-                self.queue.remove(ticket).zip(grant.as_ref())
-            {
-                self.queue.charge(&waiter, decision.prompt_tokens() - decision.chosen_tokens());
+            let grant = self.book(&ask, choice, waited, now);
+            if let Some(waiter) = self.queue.remove(ticket) {
+                let uncached = grant.decision.prompt_tokens() - grant.decision.chosen_tokens();
+                self.queue.charge(&waiter, uncached);
             }
-            self.answers.push_back((ticket, grant.ok_or(ask.stranded())));
+            self.answers.push_back((ticket, Ok(grant)));
         }
         if self.habits.hold {
-            let holds = self.queue.holds().filter_map(|hold| hold.next_after(now));
-            self.review_at = holds.chain(self.next_ready(now).filter(|&ready| ready > now)).min();
+            let timers = self.queue.holds().filter_map(|hold| hold.next_after(now));
+            self.review_at = timers.chain(self.next_ready(now).filter(|&ready| ready > now)).min();
         }
     }
 
-    fn next_to_go(&self, now: Duration) -> Option<(Ticket, &Waiter, Hold)> {
-        let open = available(&self.places).filter(|&(slot, place)| !self.is_busy(slot, place));
-        let open: Vec<&Place> = open.map(|(_, place)| place).collect();
+    /// The first waiting request that has a member to go to, and whose hold is over or needs review.
+    fn next_to_go(&self, now: Duration) -> Option<(Ticket, &Waiter, HoldTimer)> {
+        let is_open = |slot, state: &MemberState| {
+            state.availability != Availability::Unavailable && !self.is_busy(slot, state)
+        };
+        let open: Vec<_> =
+            present(&self.members).filter(|&(slot, state)| is_open(slot, state)).collect();
         if open.is_empty() {
             return None;
         }
         let one_is_ready = self.next_ready(now) == Some(now);
         self.queue.next(
-            |filter| open.iter().any(|place| place.meets(filter)),
-            |hold| hold.is_over(now) || (one_is_ready && hold.needs_review(&self.pace, now)),
+            |constraints| open.iter().any(|(_, state)| state.is_eligible(constraints)),
+            |hold| hold.is_over(now) || (one_is_ready && hold.needs_review(&self.prefills, now)),
         )
     }
 
     /// The best member that is not busy, if there is one.
     fn decide(&mut self, ask: &Ask, now: Duration) -> Option<Choice> {
-        self.survey(ask, Busy::Excluded, now);
+        self.list_candidates(ask, Busy::Excluded, now);
         let draw = self.rng.f64();
         self.choose(ask, draw)
     }

@@ -12,7 +12,10 @@ use warmlane_selector::Policy;
 
 pub use self::seat::Seat;
 use self::shared::Shared;
-use crate::{Ask, Member, Placement, Pool, PoolConfig, Refusal, Schedule};
+use crate::ask::{Ask, Refusal};
+use crate::config::{Member, PoolConfig};
+use crate::pool::Pool;
+use crate::schedule::{Placement, Schedule};
 
 /// A handle to one pool, for any number of tasks and threads.
 ///
@@ -25,7 +28,7 @@ pub struct Scheduler {
 impl Scheduler {
     /// A pool without members.
     pub fn new(config: PoolConfig, policy: Box<dyn Policy>) -> Self {
-        Self { shared: Shared::new(config.track_output_blocks, Pool::new(config, policy)) }
+        Self { shared: Shared::new(Pool::new(config, policy)) }
     }
 
     /// A pool that keeps its members' events in `index`.
@@ -34,8 +37,7 @@ impl Scheduler {
         policy: Box<dyn Policy>,
         index: Box<dyn CacheIndex>,
     ) -> Self {
-        let tracks_output = config.track_output_blocks;
-        Self { shared: Shared::new(tracks_output, Pool::with_index(config, policy, index)) }
+        Self { shared: Shared::new(Pool::with_index(config, policy, index)) }
     }
 
     /// Adds a member, unavailable at first, for as long as its seat is kept.

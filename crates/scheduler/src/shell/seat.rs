@@ -6,11 +6,14 @@ use std::sync::Arc;
 use warmlane_core::{CacheEvent, Slot, View};
 use warmlane_indexer::{Applied, ImportError, Segment};
 
-use super::Shared;
-use crate::{Booking, Member, SeatLoad};
+use super::shared::Shared;
+use crate::config::Member;
+use crate::pool::SeatLoad;
+use crate::schedule::Booking;
 
-/// A member's place in a pool, which it leaves when this is dropped. Its bookings outlive that, and
-/// its slot is not reused while they do.
+/// A member's handle to its pool. The member leaves when the seat is dropped. Its bookings outlive
+/// that, and its slot is not reused while they do.
+#[doc(alias = "member handle", alias = "registration")]
 pub struct Seat {
     shared: Arc<Shared>,
     slot: Slot,
@@ -21,9 +24,16 @@ impl Seat {
         Self { shared, slot }
     }
 
-    /// Says whether the member may be given requests.
+    /// Says whether the member may be given requests. Either answer ends its draining.
     pub fn set_available(&self, available: bool) {
         self.shared.with(|pool, _| pool.set_available(self.slot, available));
+    }
+
+    /// Lets the member take only the requests whose [`home`](crate::Ask::home) it is, until the next
+    /// [`set_available`](Self::set_available). For all else, pinned requests and
+    /// [`has_capacity`](crate::Schedule::has_capacity) included, the member counts as unavailable.
+    pub fn set_draining(&self) {
+        self.shared.with(|pool, _| pool.set_draining(self.slot));
     }
 
     /// Changes what is known of the member. A new block size clears its index.
@@ -31,18 +41,19 @@ impl Seat {
         self.shared.with(|pool, _| pool.update(self.slot, member));
     }
 
-    /// Applies one batch of its cache events.
+    /// Applies one batch of the member's cache events.
     pub fn apply(&self, events: &[CacheEvent]) -> Applied {
         self.shared.with_fairly(|pool, now| pool.apply(self.slot, events, now))
     }
 
-    /// Forgets all that it is known or thought to have cached.
+    /// Forgets all that the member is known or thought to have cached.
     pub fn forget_cache(&self) {
         self.shared.with(|pool, _| pool.forget_cache(self.slot));
     }
 
-    /// Counts a request that another router has sent to it, until the booking is dropped. See
-    /// [`Pool::book_elsewhere`](crate::Pool::book_elsewhere).
+    /// Counts a request that another router has sent to the member, until the booking is dropped.
+    /// See [`Pool::book_elsewhere`](crate::Pool::book_elsewhere).
+    #[doc(alias = "book_remote")]
     pub fn book_elsewhere(&self, view: View, prefill_tokens: u32, streamed: bool) -> Booking {
         let id = self
             .shared
@@ -50,22 +61,25 @@ impl Seat {
         self.shared.booking(id.expect("a member stays while its seat does"), 0, prefill_tokens)
     }
 
-    /// What it is busy with.
+    /// What the member is busy with.
     pub fn load(&self) -> SeatLoad {
         self.shared.read_fresh(|pool| pool.load(self.slot))
     }
 
-    /// The leading blocks of `view` that its events show in its GPU cache.
+    /// The leading blocks of `view` that the member's events show in its GPU cache.
     pub fn overlap(&self, view: &View) -> u32 {
         self.shared.read_fresh(|pool| pool.overlap(self.slot, view))
     }
 
-    /// All that its events have shown, for a snapshot.
+    /// All that the member's events have shown, for a snapshot.
     pub fn export(&self) -> Vec<Segment> {
         self.shared.read_fresh(|pool| pool.export(self.slot))
     }
 
-    /// Replaces its index with a snapshot.
+    /// Replaces the member's index with a snapshot.
+    ///
+    /// # Errors
+    /// If the segments contradict each other or exceed the index's bound. The index is then as it was.
     pub fn import(&self, segments: &[Segment]) -> Result<(), ImportError> {
         self.shared.with(|pool, _| pool.import(self.slot, segments))
     }

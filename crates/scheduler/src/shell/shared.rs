@@ -9,13 +9,17 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout};
 use warmlane_ledger::BookingId;
 
-use crate::{Admission, Ask, Booking, Books, Grant, Placement, Pool, Refusal, Ticket};
+use crate::ask::{Ask, Refusal};
+use crate::pool::{Admission, Grant, Pool};
+use crate::queue::Ticket;
+use crate::schedule::{Booking, Books, Placement};
 
 type Answer = Result<Placement, Refusal>;
 
 pub(super) struct Shared {
     state: Mutex<State>,
     start: Instant,
+    /// A copy of the pool's setting, so that output that is not tracked takes no lock.
     tracks_output: bool,
     /// Tells the timer that its alarm is no longer the right one.
     rearm: Notify,
@@ -24,17 +28,18 @@ pub(super) struct Shared {
 struct State {
     pool: Pool,
     waiters: HashMap<Ticket, oneshot::Sender<Answer>>,
-    /// When the timer will wake. It runs only while somebody waits.
+    /// When the timer task will wake. `None` if there is no such task, as while nobody waits.
     alarm: Option<Duration>,
 }
 
 impl Shared {
-    pub(super) fn new(tracks_output: bool, pool: Pool) -> Arc<Self> {
+    pub(super) fn new(pool: Pool) -> Arc<Self> {
+        let tracks_output = pool.tracks_output();
         let state = Mutex::new(State { pool, waiters: HashMap::default(), alarm: None });
         Arc::new(Self { state, start: Instant::now(), tracks_output, rearm: Notify::new() })
     }
 
-    /// Reads what time does not change.
+    /// Reads something that the passing of time does not change.
     pub(super) fn read<T>(&self, read: impl FnOnce(&mut Pool) -> T) -> T {
         read(&mut self.state.lock().pool)
     }
@@ -93,6 +98,7 @@ impl Shared {
     }
 
     pub(super) async fn schedule(self: &Arc<Self>, ask: &Ask) -> Answer {
+        // The waiter is registered under the lock that queued it, so that no answer can be missed.
         let mut answer = None;
         let mut needs_timer = false;
         let admission = self.with_state(|state, now| {
@@ -101,8 +107,10 @@ impl Shared {
                 let (sender, receiver) = oneshot::channel();
                 state.waiters.insert(ticket, sender);
                 answer = Some(receiver);
-                needs_timer = state.alarm.is_none();
-                state.alarm.get_or_insert(now);
+                if state.alarm.is_none() {
+                    state.alarm = Some(now);
+                    needs_timer = true;
+                }
             }
             admission
         })?;
@@ -153,7 +161,7 @@ impl Drop for Wait<'_> {
 
 /// The task that lets time pass while somebody waits.
 struct Timer {
-    /// Given up when the task ends of its own accord.
+    /// `None` once the task has ended because nobody waits.
     shared: Option<Arc<Shared>>,
 }
 

@@ -1,11 +1,12 @@
-//! Random calls in any order: each request is answered once, limits hold, and load ends at zero.
+//! Random calls in any order: each request is answered once and goes only where it may, limits
+//! hold, and load ends at zero.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use fastrand::Rng;
-use warmlane_core::{CacheEvent, PoolRole, Slot};
-use warmlane_scheduler::{Admission, Ask, Knowledge, POLICY_NAMES};
+use warmlane_core::{CacheEvent, PoolRole, Slot, Target};
+use warmlane_scheduler::{Admission, Ask, Grant, Knowledge, POLICY_NAMES, Refusal};
 
 use crate::bench::*;
 
@@ -19,12 +20,39 @@ fn random_ask(rng: &mut Rng) -> Ask {
         ask.priority = [0, 0, i32::MIN, i32::MAX][rng.usize(..4)];
         ask.expected_output_tokens = rng.bool().then(|| rng.u32(..100));
         ask.pin = (rng.u8(..5) == 0).then(|| format!("w{}", rng.u32(..=WORKERS)).into());
+        let home = Target::new(format!("w{}", rng.u32(..=WORKERS)), 0);
+        ask.home = (rng.u8(..4) == 0).then_some(home);
         ask.deadline = [None, Some(Duration::MAX), Some(Duration::from_millis(90))][rng.usize(..3)];
     })
 }
 
+/// Which requests each slot takes, as the test has last told the pool.
+#[derive(Clone, Copy, PartialEq)]
+enum Takes {
+    All,
+    OnlyItsOwn,
+    Nothing,
+}
+
+/// Checks an answer against `takes`, and says whether a draining member got the request.
+fn check(ask: &Ask, answer: Result<&Grant, &Refusal>, takes: &HashMap<Slot, Takes>) -> bool {
+    let grant = match answer {
+        Ok(grant) => grant,
+        Err(refusal) => {
+            assert!(ask.home.is_none() || *refusal != Refusal::NoWorker);
+            return false;
+        }
+    };
+    assert!(ask.home.as_ref().is_none_or(|home| home == grant.decision.winner()));
+    assert!(grant.decision.winner_row().logit().is_finite());
+    let takes = takes[&grant.decision.winner_row().slot()];
+    assert!(takes == Takes::All || (takes == Takes::OnlyItsOwn && ask.home.is_some()));
+    takes == Takes::OnlyItsOwn
+}
+
 #[test]
 fn nothing_is_lost_or_left_over() {
+    let mut sent_to_draining = 0;
     for seed in 0..42 {
         let mut rng = Rng::with_seed(seed);
         let name = POLICY_NAMES[seed as usize % POLICY_NAMES.len()];
@@ -37,6 +65,9 @@ fn nothing_is_lost_or_left_over() {
             config.queue.max_depth = 10;
         });
         let (mut bookings, mut waiting, mut slots) = (Vec::new(), Vec::new(), WORKERS);
+        let mut asks = HashMap::new();
+        let mut takes: HashMap<_, _> =
+            (0..slots).map(|slot| (Slot::new(slot), Takes::All)).collect();
         for _ in 0..500 {
             let (slot, now) = (Slot::new(rng.u32(..slots)), bench.now);
             let start = rng.u32(..4) * 1600;
@@ -52,7 +83,15 @@ fn nothing_is_lost_or_left_over() {
                 (12, _) if !waiting.is_empty() => {
                     pool.cancel(waiting.swap_remove(rng.usize(..waiting.len())), now);
                 }
-                (13, _) => pool.set_available(slot, rng.u8(..4) > 0),
+                (13, _) => {
+                    let to = [Takes::All, Takes::All, Takes::OnlyItsOwn, Takes::Nothing];
+                    let to = to[rng.usize(..to.len())];
+                    match to {
+                        Takes::OnlyItsOwn => pool.set_draining(slot),
+                        _ => pool.set_available(slot, to == Takes::All),
+                    }
+                    takes.insert(slot, to);
+                }
                 (14, _) => bench.apply(slot, stored(start..start + rng.u32(..800))),
                 (15, _) if rng.bool() => bench.apply(slot, removed(start + 160..start + 320)),
                 (15, _) => bench.apply(slot, CacheEvent::Cleared),
@@ -64,16 +103,27 @@ fn nothing_is_lost_or_left_over() {
                     pool.leave(slot);
                     let slot = pool.join(member(slot.index()));
                     pool.set_available(slot, true);
+                    takes.insert(slot, Takes::All);
                     slots = slots.max(slot.index() as u32 + 1);
                 }
-                _ => match pool.submit(&random_ask(&mut rng), now) {
-                    Ok(Admission::Placed(grant)) => bookings.push(grant.booking),
-                    Ok(Admission::Queued(ticket)) => waiting.push(ticket),
-                    Err(_) => {}
-                },
+                _ => {
+                    let ask = random_ask(&mut rng);
+                    match pool.submit(&ask, now) {
+                        Ok(Admission::Placed(grant)) => {
+                            sent_to_draining += u32::from(check(&ask, Ok(&grant), &takes));
+                            bookings.push(grant.booking);
+                        }
+                        Ok(Admission::Queued(ticket)) => {
+                            waiting.push(ticket);
+                            asks.insert(ticket, ask);
+                        }
+                        Err(refusal) => _ = check(&ask, Err(&refusal), &takes),
+                    }
+                }
             }
             for (ticket, answer) in bench.wait(rng.u64(..20)) {
                 waiting.swap_remove(waiting.iter().position(|&one| one == ticket).unwrap());
+                sent_to_draining += u32::from(check(&asks[&ticket], answer.as_ref(), &takes));
                 bookings.extend(answer.ok().map(|grant| grant.booking));
             }
             assert_eq!(bench.pool.queue_depth(), waiting.len());
@@ -90,4 +140,5 @@ fn nothing_is_lost_or_left_over() {
             );
         }
     }
+    assert!(sent_to_draining > 20, "only {sent_to_draining} requests met a draining home");
 }

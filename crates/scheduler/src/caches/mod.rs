@@ -1,27 +1,54 @@
 //! What each member has cached: confirmed by events, remembered from routing, or about to be
 //! confirmed. Also the corrections, when an engine's reply shows one of these to be wrong.
+//!
+//! A prompt that is routed to a member goes through these states:
+//!
+//! ```text
+//!  claim                close
+//! ------> running --+-- the engine never computed it ---------> forgotten
+//!                   +-- events already show all of it --------> confirmed, until events evict it
+//!                   +-- events cannot be relied on for it ----> remembered, least recently used
+//!                   +-- otherwise --> unconfirmed --+- events -> confirmed
+//!                                                   +- 2 s ----> forgotten
+//! ```
+//!
+//! A member's index goes through these:
+//!
+//! ```text
+//!            a reply delivers under half of what was
+//!            confirmed, and no eviction explains it
+//!  believed ----------------------------------------> suspect ---- 250 ms ----> dropped
+//!   ^    ^                                              |                          |
+//!   |    +------ a removal or a clear explains it ------+                          |
+//!   +------------------------------ a clear or a restart --------------------------+
+//! ```
+//!
+//! A suspect index earns its member no credit. A dropped one starts empty and follows events again,
+//! but cannot place blocks whose parents it has lost. So in both states, routed prompts are
+//! remembered as well.
 
-use std::collections::VecDeque;
+mod backoff;
+mod unconfirmed;
+
 use std::time::Duration;
 
 use warmlane_core::{BlockHash, CacheEvent, Fidelity, Slot, Tier, View};
 use warmlane_indexer::{Applied, ApproximateIndex, CacheIndex, ImportError, Overlaps, Segment};
-use warmlane_ledger::{BookingId, Entry, Ledger};
+use warmlane_ledger::Ledger;
 
-use crate::trust::Trust;
-use crate::{Knowledge, Member};
-
-/// How long a finished prompt counts as cached while its events are awaited.
-const LINGER: Duration = Duration::from_secs(2);
-const MAX_LINGERING: usize = 1024;
+use self::backoff::MissBackoff;
+use self::unconfirmed::UnconfirmedPrompts;
+use crate::config::{Knowledge, Member};
 
 /// How long after a miss the event that explains it may still come.
-const GRACE: Duration = Duration::from_millis(250);
+const SUSPECT_FOR: Duration = Duration::from_millis(250);
 
 /// The leading blocks of one view that each slot holds, by source of knowledge.
 #[derive(Debug, Default)]
-pub(crate) struct Sighting {
+pub(crate) struct PrefixMatch {
+    /// Shown by events.
     pub(crate) confirmed: Overlaps,
+    /// Routed there earlier, where events cannot be relied on.
     pub(crate) remembered: Overlaps,
     /// Held by running requests.
     pub(crate) running: Vec<u32>,
@@ -37,7 +64,10 @@ pub(crate) struct Claim {
     confirmed: u32,
     remembered: u32,
     running: u32,
+    /// The member's [`SlotCache::losses`] at the time.
     losses: u64,
+    /// The engine is known to have got through the prompt.
+    pub(crate) computed: bool,
 }
 
 impl Claim {
@@ -55,43 +85,34 @@ pub(crate) fn deliverable_tokens(view: &View, blocks: u32) -> u32 {
 #[derive(Debug, Default)]
 struct SlotCache {
     capacity_blocks: usize,
-    /// Its events are absent or incomplete, by the member's own account.
-    patchy: bool,
-    /// Its engine's ids were dropped while the engine kept them, so its stores may be orphans.
-    disowned: bool,
-    /// A miss is waiting for its explanation. Until then the index is not believed.
-    doubted_until: Option<Duration>,
-    /// Counts the batches that took something away.
+    /// The member says that its events are absent or have gaps.
+    events_incomplete: bool,
+    /// The index was dropped while the engine kept its blocks, so new blocks may be orphans.
+    index_dropped: bool,
+    /// A miss is waiting for the event that explains it. Until then the index is not believed.
+    suspect_until: Option<Duration>,
+    /// Counts the batches of events that took something away.
     losses: u64,
-    trust: Trust,
-    /// The last remembered prompt that it was sent was not there at all.
-    missed: bool,
+    backoff: MissBackoff,
+    /// The engine had nothing at all of the last remembered prompt that it was sent.
+    last_was_total_miss: bool,
 }
 
 impl SlotCache {
-    fn remembers(&self, view: &View) -> bool {
-        let blind = self.patchy || self.disowned || self.doubted_until.is_some();
-        blind || view.fidelity() == Fidelity::Text
+    fn events_unreliable(&self) -> bool {
+        self.events_incomplete || self.index_dropped || self.suspect_until.is_some()
     }
-}
-
-struct Lingering {
-    until: Duration,
-    slot: Slot,
-    view: View,
-    id: BookingId,
 }
 
 pub(crate) struct Caches {
     index: Box<dyn CacheIndex>,
     approximate: ApproximateIndex,
-    /// Whether `approximate` was ever written; most pools never need to search it.
+    /// Whether a prompt was ever remembered. Most pools never need to search for one.
     remembering: bool,
+    unconfirmed: UnconfirmedPrompts,
     slots: Vec<SlotCache>,
-    /// Oldest first. `lingering_prompts` holds the same prompts, for lookup.
-    lingering: VecDeque<Lingering>,
-    lingering_prompts: Ledger,
-    doubted: Vec<Slot>,
+    /// The slots whose index is suspect, in the order of their deadlines.
+    suspects: Vec<Slot>,
 }
 
 impl Caches {
@@ -100,10 +121,9 @@ impl Caches {
             index,
             approximate: ApproximateIndex::new(),
             remembering: false,
+            unconfirmed: UnconfirmedPrompts::default(),
             slots: Vec::new(),
-            lingering: VecDeque::new(),
-            lingering_prompts: Ledger::new(),
-            doubted: Vec::new(),
+            suspects: Vec::new(),
         }
     }
 
@@ -116,7 +136,7 @@ impl Caches {
         let blocks = usize::try_from(tokens / u64::from(member.block_size())).unwrap_or(usize::MAX);
         let cache = &mut self.slots[slot.index()];
         cache.capacity_blocks = blocks;
-        cache.patchy = member.knowledge != Knowledge::Events;
+        cache.events_incomplete = member.knowledge != Knowledge::Events;
         self.approximate.set_capacity(slot, blocks);
     }
 
@@ -141,42 +161,46 @@ impl Caches {
             self.explain_misses(slot);
         }
         if applied.stored > 0 {
-            // Once confirmed, a prompt must stop lingering, or that would mask its eviction.
-            self.stop_lingering(|index, one| one.slot == slot && holds_all(index, slot, &one.view));
+            // A prompt that stayed in the list after its confirmation would mask its eviction.
+            self.unconfirmed.remove_if(slot, |view| holds_all(&*self.index, slot, view));
         }
         applied
     }
 
-    /// Fills `sighting` with what each slot holds of `hashes`.
-    pub(crate) fn sight(&self, hashes: &[BlockHash], running: &Ledger, sighting: &mut Sighting) {
-        self.index.lookup(hashes, &mut sighting.confirmed);
-        for &slot in &self.doubted {
-            Tier::ALL.into_iter().for_each(|tier| sighting.confirmed.set(slot, tier, 0));
+    /// Overwrites `found` with what each slot holds of `hashes`.
+    pub(crate) fn lookup(&self, hashes: &[BlockHash], running: &Ledger, found: &mut PrefixMatch) {
+        self.index.lookup(hashes, &mut found.confirmed);
+        for &slot in &self.suspects {
+            for tier in Tier::ALL {
+                found.confirmed.set(slot, tier, 0);
+            }
         }
         if self.remembering {
-            self.approximate.lookup(hashes, &mut sighting.remembered);
+            self.approximate.lookup(hashes, &mut found.remembered);
         }
-        let Sighting { confirmed, remembered, running: in_flight, expected } = sighting;
-        in_flight.clear();
-        in_flight.resize(self.slots.len(), 0);
-        running.shared(hashes, in_flight);
-        expected.clone_from(in_flight);
-        self.lingering_prompts.shared(hashes, expected);
-        for source in [confirmed.device(), remembered.device()] {
-            expected.iter_mut().zip(source).for_each(|(most, &blocks)| *most = blocks.max(*most));
+        found.running.clear();
+        found.running.resize(self.slots.len(), 0);
+        running.shared(hashes, &mut found.running);
+        found.expected.clone_from(&found.running);
+        self.unconfirmed.raise_to_match(hashes, &mut found.expected);
+        for source in [found.confirmed.device(), found.remembered.device()] {
+            for (most, &blocks) in found.expected.iter_mut().zip(source) {
+                *most = blocks.max(*most);
+            }
         }
     }
 
-    /// Notes that `slot` is being sent `view`, of which `sighting` is the latest.
-    pub(crate) fn claim(&mut self, slot: Slot, view: View, sighting: &Sighting) -> Claim {
+    /// Notes that `slot` is being sent `view`. `found` is the latest lookup of that view.
+    pub(crate) fn claim(&mut self, slot: Slot, view: View, found: &PrefixMatch) -> Claim {
         self.remember(slot, &view);
         Claim {
             slot,
             view,
-            confirmed: sighting.confirmed.get(slot, Tier::Device),
-            remembered: sighting.remembered.get(slot, Tier::Device),
-            running: sighting.running[slot.index()],
+            confirmed: found.confirmed.get(slot, Tier::Device),
+            remembered: found.remembered.get(slot, Tier::Device),
+            running: found.running[slot.index()],
             losses: self.slots[slot.index()].losses,
+            computed: false,
         }
     }
 
@@ -185,12 +209,12 @@ impl Caches {
         let remembered = self.approximate.overlap(slot, view.hashes());
         self.remember(slot, &view);
         let losses = self.slots[slot.index()].losses;
-        Claim { slot, view, confirmed: 0, remembered, running: 0, losses }
+        Claim { slot, view, confirmed: 0, remembered, running: 0, losses, computed: false }
     }
 
-    /// Closes a claim. `computed` says whether the engine got through the prompt.
-    pub(crate) fn settle(&mut self, claim: Claim, computed: bool, now: Duration) {
-        let Claim { slot, view, remembered, .. } = claim;
+    /// Decides what stays known of a prompt whose request has ended.
+    pub(crate) fn close(&mut self, claim: Claim, now: Duration) {
+        let Claim { slot, view, remembered, computed, .. } = claim;
         let remembers = self.remembers(slot, &view);
         if !computed || self.confirms(slot, &view) {
             // The guess was wrong, or events now speak for the prompt and will report its eviction.
@@ -200,20 +224,12 @@ impl Caches {
         } else if remembers {
             self.remember(slot, &view);
         } else {
-            if self.lingering.len() == MAX_LINGERING {
-                self.drop_oldest_lingering();
-            }
-            let id = self.lingering_prompts.book(Entry::new(slot, &view));
-            self.lingering.push_back(Lingering {
-                until: now.saturating_add(LINGER),
-                slot,
-                view,
-                id,
-            });
+            self.unconfirmed.insert(slot, view, now);
         }
     }
 
-    /// Compares a claim with the cached tokens that the engine reported.
+    /// Compares a claim with the cached tokens that the engine reported, and corrects whichever
+    /// source of knowledge promised too much.
     pub(crate) fn audit(&mut self, claim: &Claim, delivered: u32, now: Duration) {
         let Claim { slot, view, .. } = claim;
         let block = view.layout().block_size().get();
@@ -226,36 +242,41 @@ impl Caches {
         let cache = &mut self.slots[slot.index()];
 
         if short_of(confirmed) {
-            let unexplained = cache.losses == claim.losses && cache.doubted_until.is_none();
-            if unexplained && cache.trust.promise_broken() && far_short_of(confirmed) {
-                cache.doubted_until = Some(now.saturating_add(GRACE));
-                self.doubted.push(*slot);
+            let explained = cache.losses != claim.losses || cache.suspect_until.is_some();
+            if explained {
+                return;
+            }
+            let counts_against_index = cache.backoff.record_miss();
+            if counts_against_index && far_short_of(confirmed) {
+                cache.suspect_until = Some(now.saturating_add(SUSPECT_FOR));
+                self.suspects.push(*slot);
                 self.forget_guesses(*slot);
             }
         } else if far_short_of(remembered) && claim.remembered > claim.running {
-            let missed = delivered < block;
-            if std::mem::replace(&mut cache.missed, missed) && missed {
+            let total_miss = delivered < block;
+            let second_in_a_row = total_miss && cache.last_was_total_miss;
+            cache.last_was_total_miss = total_miss;
+            if second_in_a_row {
                 self.forget_guesses(*slot);
             } else {
                 self.approximate.forget(*slot, view.hashes(), delivered / block);
             }
         } else if confirmed.max(remembered) > block && !short_of(remembered) {
-            cache.missed = false;
-            cache.trust.promise_kept();
+            cache.last_was_total_miss = false;
+            cache.backoff.record_hit();
         }
     }
 
-    /// Ends what has waited long enough for its events.
+    /// Gives up on the events that are overdue: unconfirmed prompts go, and so do suspect indexes.
     pub(crate) fn expire(&mut self, now: Duration) {
-        while self.lingering.front().is_some_and(|oldest| oldest.until <= now) {
-            self.drop_oldest_lingering();
-        }
-        while let Some(&slot) = self.doubted.first()
-            && let cache = &mut self.slots[slot.index()]
-            && cache.doubted_until.is_some_and(|until| until <= now)
-        {
-            cache.disowned = true;
-            cache.trust.corrected();
+        self.unconfirmed.expire(now);
+        while let Some(&slot) = self.suspects.first() {
+            let cache = &mut self.slots[slot.index()];
+            if cache.suspect_until.is_none_or(|until| until > now) {
+                break;
+            }
+            cache.index_dropped = true;
+            cache.backoff.back_off();
             self.index.drop_slot(slot);
             self.explain_misses(slot);
         }
@@ -263,12 +284,12 @@ impl Caches {
 
     /// Whether `slot`'s events cannot be relied on to show `view`.
     pub(crate) fn remembers(&self, slot: Slot, view: &View) -> bool {
-        self.slots[slot.index()].remembers(view)
+        self.slots[slot.index()].events_unreliable() || view.fidelity() == Fidelity::Text
     }
 
     /// Whether events show all of `view` on `slot`.
     pub(crate) fn confirms(&self, slot: Slot, view: &View) -> bool {
-        self.slots[slot.index()].doubted_until.is_none() && holds_all(&*self.index, slot, view)
+        self.slots[slot.index()].suspect_until.is_none() && holds_all(&*self.index, slot, view)
     }
 
     pub(crate) fn index(&self) -> &dyn CacheIndex {
@@ -293,44 +314,29 @@ impl Caches {
         }
     }
 
-    /// The engine and the index have both started from nothing.
+    /// Notes that the engine and the index have both started from nothing.
     fn emptied(&mut self, slot: Slot) {
-        self.slots[slot.index()].disowned = false;
+        self.slots[slot.index()].index_dropped = false;
         self.explain_misses(slot);
         self.forget_guesses(slot);
     }
 
-    /// The index has lost blocks, which accounts for a miss of any request booked before now.
+    /// Notes that the index has lost blocks, which accounts for a miss of any earlier request.
     fn explain_misses(&mut self, slot: Slot) {
         let cache = &mut self.slots[slot.index()];
         cache.losses += 1;
-        if cache.doubted_until.take().is_some() {
-            self.doubted.retain(|&doubted| doubted != slot);
+        if cache.suspect_until.take().is_some() {
+            self.suspects.retain(|&suspect| suspect != slot);
         }
     }
 
+    /// Forgets all that `slot` is thought to hold without events to confirm it.
     fn forget_guesses(&mut self, slot: Slot) {
         let cache = &mut self.slots[slot.index()];
-        cache.missed = false;
+        cache.last_was_total_miss = false;
         self.approximate.drop_slot(slot);
         self.approximate.set_capacity(slot, cache.capacity_blocks);
-        self.stop_lingering(|_, one| one.slot == slot);
-    }
-
-    fn stop_lingering(&mut self, which: impl Fn(&dyn CacheIndex, &Lingering) -> bool) {
-        self.lingering.retain(|one| {
-            let stops = which(&*self.index, one);
-            if stops {
-                self.lingering_prompts.free(one.id);
-            }
-            !stops
-        });
-    }
-
-    fn drop_oldest_lingering(&mut self) {
-        if let Some(oldest) = self.lingering.pop_front() {
-            self.lingering_prompts.free(oldest.id);
-        }
+        self.unconfirmed.remove_if(slot, |_| true);
     }
 }
 

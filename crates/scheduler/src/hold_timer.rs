@@ -1,0 +1,37 @@
+//! When a waiting request is next worth a decision. `pool/hold.rs` has the rules that set this.
+
+use std::time::Duration;
+
+use warmlane_core::Slot;
+
+use crate::prefill::PrefillTracker;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HoldTimer {
+    /// From this time on, the request goes to the best member, ready or not.
+    pub(crate) until: Duration,
+    /// Before this time the request is left alone, unless the `awaited` member has news.
+    pub(crate) review_at: Duration,
+    /// The member that the request waits for, and the version of its forecast at the last review.
+    pub(crate) awaited: Option<(Slot, u64)>,
+}
+
+impl HoldTimer {
+    /// The timer of a request that is never held.
+    pub(crate) const EXPIRED: Self =
+        Self { until: Duration::ZERO, review_at: Duration::ZERO, awaited: None };
+
+    pub(crate) fn is_over(&self, now: Duration) -> bool {
+        self.until <= now
+    }
+
+    pub(crate) fn needs_review(&self, prefills: &PrefillTracker, now: Duration) -> bool {
+        let has_news = |(slot, version)| prefills.forecast(slot).version != version;
+        self.review_at <= now || self.awaited.is_some_and(has_news)
+    }
+
+    /// The next moment at which time alone ends the hold or calls for a review.
+    pub(crate) fn next_after(&self, now: Duration) -> Option<Duration> {
+        [self.until, self.review_at].into_iter().filter(|&moment| moment > now).min()
+    }
+}

@@ -1,0 +1,72 @@
+//! The candidates for one request, and the choice among them.
+
+use warmlane_core::{BlockHash, Decision, View};
+use warmlane_selector::Candidate;
+
+use super::snapshot::MemberBrief;
+use crate::caches::{PrefixMatch, deliverable_tokens};
+
+/// How the members stand towards one request. The buffers serve one decision after another.
+#[derive(Debug, Default)]
+pub(super) struct CandidateSet {
+    /// One for each layout, in the order of the member snapshot.
+    pub(super) matches: Vec<PrefixMatch>,
+    /// The members of one layout that the request may go to, when that is not all of them.
+    pub(super) narrowed: Vec<MemberBrief>,
+    /// In slot order.
+    pub(super) candidates: Vec<Candidate>,
+    /// Whether any member is eligible, busy or not.
+    pub(super) any_eligible: bool,
+    pub(super) best: BestMatch,
+}
+
+/// The most of a prompt that any eligible member holds, prediction included.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct BestMatch {
+    pub(super) tokens: u32,
+    /// `None` if nothing matches, or all of the prompt does.
+    pub(super) fork: Option<Fork>,
+}
+
+/// The point at which a prompt departs from all that the eligible members hold.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Fork {
+    /// The last block that matches.
+    pub(super) block: BlockHash,
+    /// How many members hold that block.
+    pub(super) holders: u32,
+}
+
+impl BestMatch {
+    /// Takes the best match among `eligible`, which share `view`'s layout, if it is longer.
+    pub(super) fn raise(&mut self, view: &View, found: &PrefixMatch, eligible: &[MemberBrief]) {
+        let expected = || eligible.iter().map(|one| found.expected[one.slot.index()]);
+        let blocks = expected().max().unwrap_or(0);
+        let tokens = deliverable_tokens(view, blocks);
+        if tokens <= self.tokens {
+            return;
+        }
+        self.tokens = tokens;
+        self.fork = None;
+        if (blocks as usize) < view.hashes().len() {
+            let holders = expected().filter(|&held| held == blocks).count() as u32;
+            self.fork = Some(Fork { block: view.hashes()[blocks as usize - 1], holders });
+        }
+    }
+}
+
+/// Whether busy members are candidates.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Busy {
+    Excluded,
+    Included,
+}
+
+/// A decision, with what is needed to book it.
+pub(super) struct Choice {
+    pub(super) decision: Decision,
+    pub(super) winner: Candidate,
+    /// The position of the winner's layout in [`CandidateSet::matches`].
+    pub(super) layout: usize,
+    pub(super) view: View,
+}

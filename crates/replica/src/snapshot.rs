@@ -7,16 +7,16 @@ use warmlane_scheduler::Segment;
 
 /// What a rank's events had shown up to and including one batch.
 ///
-/// It is true of the engine only if the same process still runs there. Before importing it, ask the
-/// engine's replay socket for batch `seq`, and compare `digest`.
+/// A snapshot is true of the engine only if the same process still runs there. Before importing
+/// it, ask the engine's replay socket for batch `seq`, and compare `digest`.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Snapshot {
     /// The rank.
     pub target: Target,
-    /// Its base model.
+    /// The rank's base model.
     pub model: String,
-    /// Its engine, and the size of the blocks in `segments`.
+    /// The rank's engine, and the size of the blocks in `segments`.
     pub layout: Layout,
     /// The number of the last batch applied.
     pub seq: u64,
@@ -41,7 +41,7 @@ impl Snapshot {
         Self { target, model, layout, seq, digest, complete: true, segments: Vec::new() }
     }
 
-    /// How many blocks it holds.
+    /// How many blocks the snapshot holds.
     pub fn blocks(&self) -> usize {
         self.segments.iter().map(|segment| segment.blocks().len()).sum()
     }

@@ -20,7 +20,7 @@ const NAME_CHARACTERS: usize = 48;
 
 /// Keeps snapshots on disk. Any number of processes may read one folder, and one at a time writes.
 ///
-/// Its calls block.
+/// All methods that touch the folder block.
 #[derive(Debug)]
 pub struct StateDir {
     path: PathBuf,
@@ -61,6 +61,9 @@ impl StateDir {
     }
 
     /// The snapshot of `target`, if it has a file.
+    ///
+    /// # Errors
+    /// If the file cannot be read, is damaged, is in a newer format, or holds another rank's index.
     pub fn load(&self, target: &Target) -> Result<Option<Snapshot>, StateError> {
         let path = self.file(target);
         let bytes = match read_start(&path, MAX_SNAPSHOT_BYTES + 1) {
@@ -78,12 +81,19 @@ impl StateDir {
 
     /// Makes the folder if need be, and becomes its writer until this is dropped or the process
     /// ends. [`save`](Self::save) does so too; this finds out earlier.
+    ///
+    /// # Errors
+    /// If another process writes to the folder, or if the folder cannot be made or written.
     pub fn claim(&self) -> Result<(), StateError> {
         self.lock().map(drop)
     }
 
     /// Replaces a rank's file in one step, so that a crash leaves the old one or the new one. A file
     /// in a newer format is first renamed to end in `.format-N`.
+    ///
+    /// # Errors
+    /// If the folder cannot be [claimed](Self::claim), the snapshot is over 1 GiB, or the file cannot
+    /// be written.
     pub fn save(&self, snapshot: &Snapshot) -> Result<(), StateError> {
         let _writer = self.lock()?;
         let (path, partial) = (self.file(&snapshot.target), self.path.join(PARTIAL_FILE));
@@ -106,6 +116,9 @@ impl StateDir {
 
     /// Deletes the snapshots, other than those of `keep`, that were last written over `age` ago.
     /// Other files, and those in a newer format, stay.
+    ///
+    /// # Errors
+    /// If the folder cannot be [claimed](Self::claim) or listed, or a file cannot be deleted.
     pub fn prune(&self, keep: &[Target], age: Duration) -> Result<(), StateError> {
         let _writer = self.lock()?;
         let keep: HashSet<PathBuf> = keep.iter().map(|target| self.file(target)).collect();

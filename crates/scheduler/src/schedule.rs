@@ -112,6 +112,9 @@ impl Booking {
 
     /// The engine says that it found `cached_tokens` of the prompt cached. If the index promised
     /// more, it is corrected.
+    ///
+    /// For a [mixed](warmlane_core::Fidelity::Mixed) view, scale the count by the view's estimated
+    /// length over the length that the engine reports.
     pub fn delivered(&mut self, cached_tokens: u32) {
         self.books.delivered(cached_tokens);
     }

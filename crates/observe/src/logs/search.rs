@@ -74,6 +74,10 @@ impl RequestSearch {
     }
 
     /// Reads one log to its end.
+    ///
+    /// # Errors
+    /// If `log` cannot be read, or is compressed with something other than gzip. A line that is no
+    /// row is not an error.
     pub fn read(&mut self, log: impl Read) -> Result<Reading, ReadError> {
         let Self { request_id, rows, joiner, steps } = self;
         // A line without these is not worth parsing. No JSON writer escapes such characters.

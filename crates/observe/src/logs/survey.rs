@@ -126,6 +126,10 @@ impl Survey {
     }
 
     /// Reads one log to its end.
+    ///
+    /// # Errors
+    /// If `log` cannot be read, or is compressed with something other than gzip. A line that is no
+    /// row is not an error.
     pub fn read(&mut self, log: impl Read) -> Result<Reading, ReadError> {
         let Self { rows, joiner, summary } = self;
         for_each_line(log, |line, reading| {

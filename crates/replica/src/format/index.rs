@@ -35,7 +35,7 @@ impl Payload for Index {
 }
 
 impl Snapshot {
-    /// Its bytes, as a file holds them.
+    /// The snapshot's bytes, as a file holds them.
     ///
     /// # Errors
     /// If they would be more than 1 GiB.

@@ -92,7 +92,7 @@ impl Brief {
 #[derive(Clone, Debug, Encode, Decode)]
 pub(crate) struct Prompt {
     pub(crate) block_size: u32,
-    /// The hashes are of text, and not of the engine's tokens.
+    /// The hashes are of text or media, and not of the engine's tokens.
     pub(crate) of_text: bool,
     pub(crate) hashes: Hashes,
 }

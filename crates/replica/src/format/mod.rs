@@ -26,22 +26,22 @@ pub(crate) const MAX_SNAPSHOT_BYTES: usize = 1 << 30;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum FormatError {
-    /// They are something else.
+    /// The bytes are something else.
     #[error("it is not a Warmlane {0}")]
     Foreign(&'static str),
-    /// They end too early.
+    /// The bytes end too early.
     #[error("it is truncated, at {0} bytes")]
     Truncated(usize),
-    /// They are more than the format allows.
+    /// The bytes are more than the format allows.
     #[error("it is larger than the limit of {0} bytes")]
     TooLarge(usize),
-    /// They have changed since they were written.
+    /// The bytes have changed since they were written.
     #[error("it is corrupt: its checksum does not match")]
     Corrupt,
-    /// They are whole, and in this version of the format.
+    /// The bytes are whole, but in the newer version of the format that is given.
     #[error("a newer Warmlane wrote it, in format {0}; this one reads format {VERSION}")]
     Newer(u16),
-    /// They are whole, but make no sense.
+    /// The bytes are whole, but make no sense.
     #[error("it is malformed: {0}")]
     Malformed(String),
 }

@@ -53,6 +53,9 @@ impl NatsConfig {
 
     /// The servers of one cluster: `nats://HOST:PORT`, or `tls://HOST:PORT` to insist on TLS, with
     /// commas between them. `USER:PASSWORD@` or `TOKEN@` before a host holds for all.
+    ///
+    /// # Errors
+    /// If a URL has another form, or if two URLs give different credentials.
     pub fn new(urls: &str) -> Result<Self, ConfigError> {
         let subject = Self::DEFAULT_SUBJECT.to_owned();
         let mut config =
@@ -66,6 +69,10 @@ impl NatsConfig {
     }
 
     /// Uses only subjects beneath `subject`. Replicas with different ones do not meet.
+    ///
+    /// # Errors
+    /// If `subject` is over 128 bytes, or is not words of letters, digits, `-` and `_` with dots
+    /// between them.
     pub fn with_subject(mut self, subject: &str) -> Result<Self, ConfigError> {
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
         let is_word = |word: &str| !word.is_empty() && word.bytes().all(plain);
@@ -77,11 +84,17 @@ impl NatsConfig {
     }
 
     /// Logs in with a token.
+    ///
+    /// # Errors
+    /// If other credentials were given already.
     pub fn with_token(self, token: impl Into<String>) -> Result<Self, ConfigError> {
         self.with_login(Login::Token(token.into()))
     }
 
     /// Logs in with a `.creds` file, which is read again for each connection.
+    ///
+    /// # Errors
+    /// If other credentials were given already.
     pub fn with_credentials_file(self, path: impl Into<PathBuf>) -> Result<Self, ConfigError> {
         self.with_login(Login::File(path.into()))
     }

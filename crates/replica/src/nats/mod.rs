@@ -68,18 +68,22 @@ impl Link {
         Self { replica, config, start: Instant::now(), connection, fetches }
     }
 
-    /// Its replica.
+    /// The replica that this link drives.
     pub fn replica(&self) -> &Replica {
         &self.replica
     }
 
-    /// Whether it is connected to a server.
+    /// Whether the link is connected to a server.
     pub fn is_connected(&self) -> bool {
         self.client().is_some()
     }
 
     /// Exchanges load and serves snapshots until the future is dropped, reconnecting for as long as
     /// it takes. Each outage is logged once. It needs a tokio runtime with I/O and time.
+    ///
+    /// # Cancel safety
+    /// Dropping the future is the way to stop the link. The peers then release this router's
+    /// bookings within a few seconds, as they do after a crash.
     pub async fn run(&self) -> Infallible {
         let expire = async {
             loop {
@@ -108,6 +112,12 @@ impl Link {
 
     /// The index of `target` from the first peer that offers it. `None` if no peer does within half
     /// a second, or if NATS is down.
+    ///
+    /// # Errors
+    /// If a peer offered the index, but the transfer broke off or its bytes cannot be read.
+    ///
+    /// # Cancel safety
+    /// Dropping the future abandons the transfer and changes nothing here. A new call starts over.
     pub async fn fetch(&self, target: &Target) -> Result<Option<Snapshot>, FetchError> {
         let mut connection = self.connection.subscribe();
         let tried = connection.wait_for(|connection| !matches!(connection, Connection::Untried));
@@ -140,8 +150,8 @@ impl Link {
         self.replica.reconnected();
         tracing::info!(servers = self.config.addresses(), subject, "connected to NATS");
         tokio::select! {
-            () = self.listen(load) => {}
-            () = self.speak(&client) => {}
+            () = self.receive_load(load) => {}
+            () = self.publish_load(&client) => {}
             () = transfer::offer(&client, &self.replica, seeks) => {}
             () = transfer::serve(&client, &self.replica, fetches) => {}
         }
@@ -175,7 +185,7 @@ impl Link {
         }
     }
 
-    async fn listen(&self, mut load: Subscriber) {
+    async fn receive_load(&self, mut load: Subscriber) {
         let mut warned = false;
         while let Some(message) = load.next().await {
             if let Err(error) = self.replica.receive(&message.payload, self.start.elapsed())
@@ -187,7 +197,7 @@ impl Link {
         }
     }
 
-    async fn speak(&self, client: &Client) {
+    async fn publish_load(&self, client: &Client) {
         let subject = async_nats::Subject::from(format!("{}.load", self.config.subject));
         loop {
             match self.replica.transmit(client.max_payload(), self.start.elapsed()) {

@@ -3,18 +3,22 @@
 //! Nothing queues here that is not tied to a booking: one that ends before it was announced is never
 //! mentioned, and one that was announced has two changes at most. So a transport that stalls costs
 //! no memory.
+//!
+//! A *roll* lists all running bookings without their prompts. One follows each heartbeat, and makes
+//! up for lost messages.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::parcel::Parcel;
-use crate::format::{Brief, Hashes, Item, Prompt};
+use super::builder::MessageBuilder;
+use super::prompt::SharedPrompt;
+use crate::format::{Brief, Item};
 
 /// What may be sent again for each roll, so that a new replica does not flood the others.
 const RESEND_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 pub(super) struct Journal {
-    bookings: BTreeMap<u64, (Brief, Prompt)>,
+    bookings: BTreeMap<u64, (Brief, SharedPrompt)>,
     /// Ids count from 1.
     last_id: u64,
     /// Bookings up to this id need no announcement.
@@ -29,12 +33,20 @@ pub(super) struct Journal {
 #[derive(Clone, Copy)]
 enum Change {
     Prefilled(u64),
-    Released(u64, bool),
+    Released(u64, Ending),
+}
+
+/// How a booking ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    Finished,
+    /// By an error or a cancellation.
+    Abandoned,
 }
 
 impl Journal {
     /// Enters a booking under a new id, which it returns.
-    pub(super) fn book(&mut self, brief: Brief, prompt: Prompt) -> u64 {
+    pub(super) fn book(&mut self, brief: Brief, prompt: SharedPrompt) -> u64 {
         self.last_id += 1;
         self.bookings.insert(self.last_id, (Brief { id: self.last_id, ..brief }, prompt));
         self.last_id
@@ -47,10 +59,10 @@ impl Journal {
         }
     }
 
-    pub(super) fn release(&mut self, id: u64, finished: bool) {
+    pub(super) fn release(&mut self, id: u64, ending: Ending) {
         self.bookings.remove(&id);
         self.wanted.remove(&id);
-        self.note(id, Change::Released(id, finished));
+        self.note(id, Change::Released(id, ending));
     }
 
     /// A peer lacks these prompts.
@@ -71,30 +83,32 @@ impl Journal {
     }
 
     /// Adds what fits, most pressing first.
-    pub(super) fn fill(&mut self, parcel: &mut Parcel) {
+    pub(super) fn fill(&mut self, builder: &mut MessageBuilder) {
         while let Some(&change) = self.changes.front() {
             let item = match change {
                 Change::Prefilled(id) => Item::Prefilled { id },
-                Change::Released(id, finished) => Item::Released { id, finished },
+                Change::Released(id, ending) => {
+                    Item::Released { id, finished: ending == Ending::Finished }
+                }
             };
-            if !parcel.add(item) {
+            if !builder.add(item) {
                 return;
             }
             self.changes.pop_front();
         }
-        self.continue_roll(parcel);
-        for (&id, booking) in self.bookings.range(self.announced + 1..) {
-            if !parcel.add(announcement(booking, parcel)) {
+        self.continue_roll(builder);
+        for (&id, (brief, prompt)) in self.bookings.range(self.announced + 1..) {
+            if !builder.add_all(prompt.items(*brief, builder.most_hashes())) {
                 return;
             }
             self.announced = id;
         }
         while self.resent_bytes < RESEND_BYTES
-            && let Some(booking) = self.wanted.first().and_then(|id| self.bookings.get(id))
+            && let Some((brief, prompt)) = self.wanted.first().and_then(|id| self.bookings.get(id))
         {
-            let item = announcement(booking, parcel);
-            let bytes = item.encoded_bytes();
-            if !parcel.add(item) {
+            let items = prompt.items(*brief, builder.most_hashes());
+            let bytes: usize = items.iter().map(Item::encoded_bytes).sum();
+            if !builder.add_all(items) {
                 return;
             }
             self.resent_bytes += bytes;
@@ -108,22 +122,16 @@ impl Journal {
         }
     }
 
-    fn continue_roll(&mut self, parcel: &mut Parcel) {
-        let room = parcel.room_for(Brief::BYTES);
-        let Some(first) = self.roll_from.filter(|_| room > 0) else { return };
+    fn continue_roll(&mut self, builder: &mut MessageBuilder) {
+        let room = builder.room_for(Brief::BYTES);
+        let Some(first) = self.roll_from else { return };
+        if room == 0 {
+            return;
+        }
         let mut rest = self.bookings.range(first..=self.announced).map(|(_, (brief, _))| *brief);
         let bookings = rest.by_ref().take(room).collect();
         self.roll_from = rest.next().map(|brief| brief.id);
         let last = self.roll_from.map_or(self.announced, |next| next - 1);
-        parcel.add(Item::Roll { first, last, bookings });
+        builder.add(Item::Roll { first, last, bookings });
     }
-}
-
-/// Blocks past what one message holds go unnamed. Peers count them as shared with no other request.
-fn announcement((brief, prompt): &(Brief, Prompt), parcel: &Parcel) -> Item {
-    let mut prompt = prompt.clone();
-    if prompt.hashes.0.len() > parcel.most_hashes() {
-        prompt.hashes = Hashes(prompt.hashes.0[..parcel.most_hashes()].into());
-    }
-    Item::Booked { brief: *brief, prompt }
 }

@@ -1,13 +1,13 @@
 //! One peer's bookings, each held as a booking in this router's own pools.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::iter::Peekable;
 
-use warmlane_core::{Fidelity, View};
 use warmlane_scheduler::Booking;
 
+use super::prompt::SharedPrompt;
 use super::ranks::Ranks;
-use crate::format::{Brief, Item, Prompt};
+use crate::format::{Brief, Item};
 
 const MAX_BOOKINGS: usize = 1 << 17;
 /// Past this many, a booking is kept without its hashes.
@@ -16,38 +16,57 @@ const MAX_WANTS: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Mirror {
-    bookings: BTreeMap<u64, Foreign>,
+    bookings: BTreeMap<u64, RemoteBooking>,
     hashes: usize,
     wants: Vec<u64>,
 }
 
-struct Foreign {
+struct RemoteBooking {
     brief: Brief,
     /// Unknown while only a roll has told of it.
-    prompt: Option<Prompt>,
+    prompt: Option<SharedPrompt>,
     /// With the serial number of its rank. `None` while this router has no such rank.
     booking: Option<(u64, Booking)>,
 }
 
 impl Mirror {
-    pub(super) fn apply(&mut self, item: Item, ranks: &Ranks) {
+    /// Applies `item`, and takes from `following` the next item of its message if that belongs to it.
+    pub(super) fn apply(
+        &mut self,
+        item: Item,
+        following: &mut Peekable<impl Iterator<Item = Item>>,
+        ranks: &Ranks,
+    ) {
         match item {
-            Item::Booked { brief, prompt } => self.learn(brief, Some(prompt), ranks),
-            Item::Prefilled { id } => self.bookings.get_mut(&id).map_or((), Foreign::prefilled),
-            Item::Released { id, finished } => self.release(id, finished),
+            Item::Booked { brief, prompt } => {
+                let prompt = SharedPrompt::read(brief.id, prompt, following);
+                self.learn(brief, Some(prompt), ranks);
+            }
+            Item::Prefilled { id } => {
+                if let Some(remote) = self.bookings.get_mut(&id) {
+                    remote.prefilled();
+                }
+            }
+            Item::Released { id, finished } => {
+                if let Some(booking) = self.remove(id)
+                    && finished
+                {
+                    booking.finish(None);
+                }
+            }
             Item::Roll { first, last, bookings } if first <= last => {
-                self.call_roll(first, last, &bookings, ranks);
+                self.apply_roll(first, last, &bookings, ranks);
             }
             _ => {}
         }
     }
 
     /// Moves bookings to the ranks that now bear their names.
-    pub(super) fn reseat(&mut self, ranks: &Ranks) {
-        for foreign in self.bookings.values_mut() {
-            let current = ranks.get(foreign.brief.rank).map(|attached| attached.serial);
-            if current != foreign.booking.as_ref().map(|(serial, _)| *serial) {
-                foreign.seat(ranks);
+    pub(super) fn rebook(&mut self, ranks: &Ranks) {
+        for remote in self.bookings.values_mut() {
+            let current = ranks.get(remote.brief.rank).map(|attached| attached.serial);
+            if current != remote.booking.as_ref().map(|(serial, _)| *serial) {
+                remote.book(ranks);
             }
         }
     }
@@ -63,58 +82,64 @@ impl Mirror {
 
     /// How many are on ranks that this router does not have.
     pub(super) fn unmatched(&self) -> usize {
-        self.bookings.values().filter(|foreign| foreign.booking.is_none()).count()
+        self.bookings.values().filter(|remote| remote.booking.is_none()).count()
     }
 
-    fn learn(&mut self, brief: Brief, prompt: Option<Prompt>, ranks: &Ranks) {
+    fn learn(&mut self, brief: Brief, prompt: Option<SharedPrompt>, ranks: &Ranks) {
         let is_new = !self.bookings.contains_key(&brief.id);
         if is_new && self.bookings.len() >= MAX_BOOKINGS {
             return;
         }
-        let foreign =
-            self.bookings.entry(brief.id).or_insert(Foreign { brief, prompt: None, booking: None });
+        let remote = self.bookings.entry(brief.id).or_insert(RemoteBooking {
+            brief,
+            prompt: None,
+            booking: None,
+        });
         if brief.prefilled {
-            foreign.prefilled();
+            remote.prefilled();
         }
-        let prompt = prompt.filter(|_| foreign.prompt.is_none() && self.hashes < MAX_HASHES);
-        if prompt.is_some() || is_new {
-            foreign.prompt = prompt;
-            self.hashes += foreign.hashes();
-            foreign.seat(ranks);
+        let learns_prompt = prompt.is_some() && remote.prompt.is_none() && self.hashes < MAX_HASHES;
+        if learns_prompt {
+            remote.prompt = prompt;
+            self.hashes += remote.hashes();
         }
-    }
-
-    fn release(&mut self, id: u64, finished: bool) {
-        let Some(foreign) = self.bookings.remove(&id) else { return };
-        self.hashes -= foreign.hashes();
-        if let Some((_, booking)) = foreign.booking.filter(|_| finished) {
-            booking.finish(None);
+        if learns_prompt || is_new {
+            remote.book(ranks);
         }
     }
 
-    fn call_roll(&mut self, first: u64, last: u64, present: &[Brief], ranks: &Ranks) {
+    /// Forgets a booking, and gives its load in the pool, which is freed when dropped.
+    fn remove(&mut self, id: u64) -> Option<Booking> {
+        let remote = self.bookings.remove(&id)?;
+        self.hashes -= remote.hashes();
+        remote.booking.map(|(_, booking)| booking)
+    }
+
+    fn apply_roll(&mut self, first: u64, last: u64, present: &[Brief], ranks: &Ranks) {
         // Additions come first, so that no waiting request is let onto a rank that is still full.
         for &brief in present {
             self.learn(brief, None, ranks);
         }
         let mut absent = Vec::new();
-        for (&id, foreign) in self.bookings.range(first..=last) {
+        for (&id, remote) in self.bookings.range(first..=last) {
             if present.binary_search_by_key(&id, |brief| brief.id).is_err() {
                 absent.push(id);
-            } else if foreign.prompt.is_none()
+            } else if remote.prompt.is_none()
                 && self.wants.len() < MAX_WANTS
                 && self.hashes < MAX_HASHES
             {
                 self.wants.push(id);
             }
         }
-        absent.into_iter().for_each(|id| self.release(id, false));
+        for id in absent {
+            drop(self.remove(id));
+        }
     }
 }
 
-impl Foreign {
+impl RemoteBooking {
     fn hashes(&self) -> usize {
-        self.prompt.as_ref().map_or(0, |prompt| prompt.hashes.0.len())
+        self.prompt.as_ref().map_or(0, SharedPrompt::blocks)
     }
 
     fn prefilled(&mut self) {
@@ -124,18 +149,13 @@ impl Foreign {
         }
     }
 
-    /// Books it on its rank, and only then lets go of any earlier booking.
-    fn seat(&mut self, ranks: &Ranks) {
+    /// Books the request on its rank, and only then lets go of any earlier booking.
+    fn book(&mut self, ranks: &Ranks) {
         let Brief { rank, prompt_tokens, prefill_tokens, streamed, prefilled, .. } = self.brief;
         let prefill_tokens = if prefilled { 0 } else { prefill_tokens };
         self.booking = ranks.get(rank).map(|attached| {
-            let layout = attached.rank.layout();
-            let fits = |prompt: &&Prompt| prompt.block_size == layout.block_size().get();
-            let prompt = self.prompt.as_ref().filter(fits);
-            let hashes = prompt.map_or_else(Arc::default, |prompt| prompt.hashes.0.clone());
-            let of_text = prompt.is_some_and(|prompt| prompt.of_text);
-            let fidelity = if of_text { Fidelity::Text } else { Fidelity::Prefix };
-            let view = View::new(layout, prompt_tokens, hashes, fidelity);
+            let prompt = self.prompt.clone().unwrap_or_default();
+            let view = prompt.view(attached.rank.layout(), prompt_tokens);
             (attached.serial, attached.rank.book(view, prefill_tokens, streamed))
         });
         if prefilled {

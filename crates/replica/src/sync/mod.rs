@@ -1,9 +1,10 @@
 //! Shared load as a state machine, with no socket and no clock.
 
+mod builder;
 mod journal;
 mod mirror;
-mod parcel;
 mod peers;
+mod prompt;
 mod ranks;
 mod shared_pool;
 
@@ -15,9 +16,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use warmlane_scheduler::Schedule;
 
+use self::builder::MessageBuilder;
 use self::journal::Journal;
 use self::mirror::Mirror;
-use self::parcel::Parcel;
 use self::peers::Peers;
 pub use self::ranks::LocalRank;
 use self::ranks::Ranks;
@@ -25,8 +26,8 @@ use self::shared_pool::SharedPool;
 use crate::FormatError;
 use crate::format::{self, Item, MAX_MESSAGE_BYTES, Message, RankKey};
 
-const BEAT: Duration = Duration::from_millis(500);
-/// The least time between two beats, however many strangers there are to greet.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// A heartbeat goes out early to greet a new peer, but never sooner than this after the last.
 const GREETING_GAP: Duration = Duration::from_millis(50);
 /// Room for a beat that names every peer.
 pub(crate) const MIN_MESSAGE_BYTES: usize = 4096;
@@ -65,9 +66,9 @@ struct Exchange {
 pub struct Status {
     /// Other replicas that are alive.
     pub peers: usize,
-    /// Their bookings.
+    /// Those replicas' bookings.
     pub bookings: usize,
-    /// Those among them that count for nothing, as no rank here has their worker's name.
+    /// The bookings that count for nothing, as no rank here has their worker's name.
     pub unmatched_bookings: usize,
     /// Messages sent so far.
     pub sent: u64,
@@ -112,16 +113,19 @@ impl Replica {
     /// Takes in a message of another replica.
     ///
     /// # Errors
-    /// If it cannot be read. That changes nothing but a count.
+    /// If the message cannot be read. That changes nothing but a count.
     pub fn receive(&self, bytes: &[u8], now: Duration) -> Result<(), FormatError> {
         let message = format::open::<Message>(bytes);
         let mut exchange = self.0.exchange.lock();
-        let message = message.inspect_err(|_| exchange.unreadable += 1)?;
+        if message.is_err() {
+            exchange.unreadable += 1;
+        }
+        let message = message?;
         exchange.received += 1;
-        let asked = exchange.peers.hear(self.0.id, message, &self.0.ranks, now);
-        exchange.greeting_owed |= asked.greeting;
-        if asked.greeting || !asked.prompts.is_empty() {
-            self.record(|journal| journal.want(&asked.prompts));
+        let requests = exchange.peers.receive(self.0.id, message, &self.0.ranks, now);
+        exchange.greeting_owed |= requests.greeting;
+        if requests.greeting || !requests.prompts.is_empty() {
+            self.record(|journal| journal.want(&requests.prompts));
         }
         Ok(())
     }
@@ -130,24 +134,29 @@ impl Replica {
     ///
     /// `max_bytes` is taken to be at least 4 KiB and at most 256 KiB.
     pub fn transmit(&self, max_bytes: usize, now: Duration) -> Option<Vec<u8>> {
-        let mut parcel = Parcel::new(max_bytes.clamp(MIN_MESSAGE_BYTES, MAX_MESSAGE_BYTES));
+        let mut builder =
+            MessageBuilder::new(max_bytes.clamp(MIN_MESSAGE_BYTES, MAX_MESSAGE_BYTES));
         let mut exchange = self.0.exchange.lock();
         exchange.peers.review(&self.0.ranks, now);
-        let gap = if exchange.greeting_owed { GREETING_GAP } else { BEAT };
+        let gap = if exchange.greeting_owed { GREETING_GAP } else { HEARTBEAT_INTERVAL };
         let beats = exchange.last_beat.is_none_or(|last| now.saturating_sub(last) >= gap);
         if beats {
-            (exchange.last_beat, exchange.greeting_owed) = (Some(now), false);
+            exchange.last_beat = Some(now);
+            exchange.greeting_owed = false;
             let clock = u64::try_from(now.as_millis()).unwrap_or(u64::MAX);
-            parcel.add(Item::Beat { clock, echoes: exchange.peers.echoes() });
+            builder.add(Item::Beat { clock, echoes: exchange.peers.echoes() });
             self.0.journal.lock().begin_roll();
         }
-        self.0.journal.lock().fill(&mut parcel);
-        exchange.peers.fill(&mut parcel);
-        let items = Some(parcel.into_items()).filter(|items| !items.is_empty())?;
+        self.0.journal.lock().fill(&mut builder);
+        exchange.peers.fill(&mut builder);
+        let items = builder.into_items();
+        if items.is_empty() {
+            return None;
+        }
         exchange.sent += 1;
         let message = Message { sender: self.0.id, seq: exchange.sent, items };
         drop(exchange);
-        Some(format::seal(&message).expect("a parcel keeps within the limit"))
+        Some(format::seal(&message).expect("the builder keeps within the limit"))
     }
 
     /// Lets time pass while nothing can be sent, so that silent peers' bookings still go.
@@ -163,11 +172,14 @@ impl Replica {
 
     /// Completes when [`transmit`](Self::transmit) may have something that should not wait for the
     /// next [`TICK`](Self::TICK).
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses nothing: news that came meanwhile completes the next call.
     pub async fn has_news(&self) {
         self.0.news.notified().await;
     }
 
-    /// Its peers and its counts.
+    /// This replica's peers and counts.
     pub fn status(&self) -> Status {
         let exchange = self.0.exchange.lock();
         let mirrors = || exchange.peers.mirrors();

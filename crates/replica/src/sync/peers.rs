@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::builder::MessageBuilder;
 use super::mirror::Mirror;
-use super::parcel::Parcel;
 use super::ranks::Ranks;
 use crate::format::{Item, Message};
 
@@ -20,79 +20,82 @@ const MAX_PEERS: usize = 128;
 pub(super) struct Peers {
     peers: BTreeMap<u64, Peer>,
     /// The [`Ranks::changes`] that the bookings reflect.
-    seated_at: u64,
+    booked_at_change: u64,
     pub(super) missed_messages: u64,
 }
 
 #[derive(Default)]
 struct Peer {
     seq: u64,
-    /// Its latest clock reading.
+    /// The peer's latest clock reading.
     clock: Option<u64>,
     heard_at: Duration,
-    believed_until: Duration,
+    lease_until: Duration,
     mirror: Mirror,
 }
 
 /// What a message asks of this replica.
 #[derive(Default)]
-pub(super) struct Asked {
+pub(super) struct PeerRequests {
     /// The two do not know each other yet, so the next beat should come early.
     pub(super) greeting: bool,
     pub(super) prompts: Vec<u64>,
 }
 
 impl Peers {
-    pub(super) fn hear(
+    pub(super) fn receive(
         &mut self,
         me: u64,
         message: Message,
         ranks: &Ranks,
         now: Duration,
-    ) -> Asked {
-        let mut asked = Asked::default();
+    ) -> PeerRequests {
+        let mut requests = PeerRequests::default();
         let Message { sender, seq, items } = message;
         if sender == me || (self.peers.len() >= MAX_PEERS && !self.peers.contains_key(&sender)) {
-            return asked;
+            return requests;
         }
         let peer = self.peers.entry(sender).or_default();
         // A message that was overtaken counts as lost. The next roll makes up for it.
         if seq <= peer.seq {
-            return asked;
+            return requests;
         }
-        if now < peer.believed_until {
+        if now < peer.lease_until {
             self.missed_messages = self.missed_messages.saturating_add(seq - peer.seq - 1);
         }
-        (peer.seq, peer.heard_at) = (seq, now);
+        peer.seq = seq;
+        peer.heard_at = now;
 
-        for item in items {
+        let mut items = items.into_iter().peekable();
+        while let Some(item) = items.next() {
             match item {
                 Item::Beat { clock, echoes } => {
                     let echo = echoes.into_iter().find(|&(replica, _)| replica == me);
-                    asked.greeting |= peer.clock.replace(clock).is_none() || echo.is_none();
+                    requests.greeting |= peer.clock.is_none() || echo.is_none();
+                    peer.clock = Some(clock);
                     if let Some((_, reading)) = echo {
                         let until = Duration::from_millis(reading).min(now).saturating_add(LEASE);
-                        peer.believed_until = peer.believed_until.max(until);
+                        peer.lease_until = peer.lease_until.max(until);
                     }
                 }
-                Item::Want { replica, ids } if replica == me => asked.prompts.extend(ids),
-                item if now < peer.believed_until => peer.mirror.apply(item, ranks),
+                Item::Want { replica, ids } if replica == me => requests.prompts.extend(ids),
+                item if now < peer.lease_until => peer.mirror.apply(item, &mut items, ranks),
                 _ => {}
             }
         }
-        asked
+        requests
     }
 
     /// Drops the bookings of peers whose lease is over, and follows ranks that came or went.
     pub(super) fn review(&mut self, ranks: &Ranks, now: Duration) {
         let changes = ranks.changes();
-        let ranks_changed = std::mem::replace(&mut self.seated_at, changes) != changes;
+        let ranks_changed = std::mem::replace(&mut self.booked_at_change, changes) != changes;
         self.peers.retain(|_, peer| {
-            if now >= peer.believed_until {
+            if now >= peer.lease_until {
                 peer.mirror = Mirror::default();
-                peer.believed_until = Duration::ZERO;
+                peer.lease_until = Duration::ZERO;
             } else if ranks_changed {
-                peer.mirror.reseat(ranks);
+                peer.mirror.rebook(ranks);
             }
             now < peer.heard_at.saturating_add(LEASE)
         });
@@ -103,17 +106,17 @@ impl Peers {
     }
 
     /// Asks for missing prompts, as far as there is room.
-    pub(super) fn fill(&mut self, parcel: &mut Parcel) {
+    pub(super) fn fill(&mut self, builder: &mut MessageBuilder) {
         for (&replica, peer) in &mut self.peers {
-            let ids = peer.mirror.take_wants(parcel.room_for(size_of::<u64>()));
+            let ids = peer.mirror.take_wants(builder.room_for(size_of::<u64>()));
             if !ids.is_empty() {
-                parcel.add(Item::Want { replica, ids });
+                builder.add(Item::Want { replica, ids });
             }
         }
     }
 
     /// The bookings of each peer that is believed.
     pub(super) fn mirrors(&self) -> impl Iterator<Item = &Mirror> {
-        self.peers.values().filter(|peer| !peer.believed_until.is_zero()).map(|peer| &peer.mirror)
+        self.peers.values().filter(|peer| !peer.lease_until.is_zero()).map(|peer| &peer.mirror)
     }
 }

@@ -12,22 +12,22 @@ use crate::format::RankKey;
 
 /// One data-parallel rank of a worker, as this router knows it.
 pub trait LocalRank: Send + Sync {
-    /// Its name, which must be the same on every replica.
+    /// The rank's name, which must be the same on every replica.
     fn target(&self) -> &Target;
 
-    /// How it cuts a request into blocks.
+    /// How the rank cuts a request into blocks.
     fn layout(&self) -> Layout;
 
     /// Counts a request that another replica has sent there. Unless it is `streamed`, the end of its
     /// prefill may go unreported.
     fn book(&self, view: View, prefill_tokens: u32, streamed: bool) -> Booking;
 
-    /// Whether it has an index worth offering to a peer. This must be quick.
+    /// Whether the rank has an index worth offering to a peer. This must be quick.
     fn has_snapshot(&self) -> bool {
         false
     }
 
-    /// That index. This may block.
+    /// The rank's index. This may block.
     fn snapshot(&self) -> Option<Snapshot> {
         None
     }

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use warmlane_core::{Decision, Fidelity, Layout, View};
+use warmlane_core::{Decision, Layout, View};
 use warmlane_scheduler::{Ask, Booking, Books, Placement, Refusal, Schedule};
 
 use super::Replica;
-use crate::format::{Brief, Hashes, Prompt, RankKey};
+use super::journal::Ending;
+use super::prompt::SharedPrompt;
+use crate::format::{Brief, RankKey};
 
 pub(super) struct SharedPool {
     pub(super) pool: Arc<dyn Schedule>,
@@ -36,12 +38,7 @@ impl Schedule for SharedPool {
     async fn schedule(&self, ask: &Ask) -> Result<Placement, Refusal> {
         let Placement { decision, booking, waited, .. } = self.pool.schedule(ask).await?;
         let rank = RankKey::of(decision.winner());
-        let view = self.view_on(rank, ask);
-        let prompt = Prompt {
-            block_size: view.map_or(0, |view| view.layout().block_size().get()),
-            of_text: view.is_some_and(|view| view.fidelity() == Fidelity::Text),
-            hashes: Hashes(view.map_or_else(Arc::default, |view| view.hashes().clone())),
-        };
+        let prompt = self.view_on(rank, ask).map(SharedPrompt::of).unwrap_or_default();
         let brief = Brief {
             id: 0,
             rank,
@@ -61,7 +58,7 @@ impl Schedule for SharedPool {
 }
 
 struct SharedBooks {
-    /// Taken by a good ending.
+    /// `None` once the request has finished well.
     booking: Option<Booking>,
     id: u64,
     replica: Replica,
@@ -69,20 +66,28 @@ struct SharedBooks {
 
 impl Books for SharedBooks {
     fn first_token(&mut self) {
-        self.booking.iter_mut().for_each(Booking::first_token);
+        if let Some(booking) = &mut self.booking {
+            booking.first_token();
+        }
         self.replica.record(|journal| journal.prefilled(self.id));
     }
 
     fn output(&mut self, choice: u32, total_tokens: u32) {
-        self.booking.iter_mut().for_each(|booking| booking.output(choice, total_tokens));
+        if let Some(booking) = &mut self.booking {
+            booking.output(choice, total_tokens);
+        }
     }
 
     fn delivered(&mut self, cached_tokens: u32) {
-        self.booking.iter_mut().for_each(|booking| booking.delivered(cached_tokens));
+        if let Some(booking) = &mut self.booking {
+            booking.delivered(cached_tokens);
+        }
     }
 
     fn finish(&mut self, output_tokens: Option<u32>) {
-        self.booking.take().into_iter().for_each(|booking| booking.finish(output_tokens));
+        if let Some(booking) = self.booking.take() {
+            booking.finish(output_tokens);
+        }
     }
 
     fn confirmed_tokens(&self) -> u32 {
@@ -96,6 +101,7 @@ impl Books for SharedBooks {
 
 impl Drop for SharedBooks {
     fn drop(&mut self) {
-        self.replica.record(|journal| journal.release(self.id, self.booking.is_none()));
+        let ending = if self.booking.is_none() { Ending::Finished } else { Ending::Abandoned };
+        self.replica.record(|journal| journal.release(self.id, ending));
     }
 }

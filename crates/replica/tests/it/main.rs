@@ -6,4 +6,5 @@ mod cluster;
 mod config;
 mod formats;
 mod load;
+mod media;
 mod state_dir;

@@ -8,6 +8,7 @@
 //! ------> running --+-- the engine never computed it ---------> forgotten
 //!                   +-- events already show all of it --------> confirmed, until events evict it
 //!                   +-- events cannot be relied on for it ----> remembered, least recently used
+//!                   +-- events can show it up to an image ----> remembered, until they evict that
 //!                   +-- otherwise --> unconfirmed --+- events -> confirmed
 //!                                                   +- 2 s ----> forgotten
 //! ```
@@ -28,6 +29,7 @@
 //! remembered as well.
 
 mod backoff;
+mod tails;
 mod unconfirmed;
 
 use std::time::Duration;
@@ -37,6 +39,7 @@ use warmlane_indexer::{Applied, ApproximateIndex, CacheIndex, ImportError, Overl
 use warmlane_ledger::Ledger;
 
 use self::backoff::MissBackoff;
+use self::tails::{TailId, Tails};
 use self::unconfirmed::UnconfirmedPrompts;
 use crate::config::{Knowledge, Member};
 
@@ -50,6 +53,8 @@ pub(crate) struct PrefixMatch {
     pub(crate) confirmed: Overlaps,
     /// Routed there earlier, where events cannot be relied on.
     pub(crate) remembered: Overlaps,
+    /// The part of `remembered` that comes from prompts with media. Only a buffer.
+    tails: Vec<u32>,
     /// Held by running requests.
     pub(crate) running: Vec<u32>,
     /// The most by any source, finished requests whose events have not come included.
@@ -66,6 +71,8 @@ pub(crate) struct Claim {
     running: u32,
     /// The member's [`SlotCache::losses`] at the time.
     losses: u64,
+    /// The prompt's entry among the [`Tails`], if it belongs there.
+    tail: Option<TailId>,
     /// The engine is known to have got through the prompt.
     pub(crate) computed: bool,
 }
@@ -85,6 +92,8 @@ pub(crate) fn deliverable_tokens(view: &View, blocks: u32) -> u32 {
 #[derive(Debug, Default)]
 struct SlotCache {
     capacity_blocks: usize,
+    /// The member publishes events, if perhaps with gaps.
+    has_events: bool,
     /// The member says that its events are absent or have gaps.
     events_incomplete: bool,
     /// The index was dropped while the engine kept its blocks, so new blocks may be orphans.
@@ -109,6 +118,7 @@ pub(crate) struct Caches {
     approximate: ApproximateIndex,
     /// Whether a prompt was ever remembered. Most pools never need to search for one.
     remembering: bool,
+    tails: Tails,
     unconfirmed: UnconfirmedPrompts,
     slots: Vec<SlotCache>,
     /// The slots whose index is suspect, in the order of their deadlines.
@@ -121,6 +131,7 @@ impl Caches {
             index,
             approximate: ApproximateIndex::new(),
             remembering: false,
+            tails: Tails::default(),
             unconfirmed: UnconfirmedPrompts::default(),
             slots: Vec::new(),
             suspects: Vec::new(),
@@ -136,6 +147,7 @@ impl Caches {
         let blocks = usize::try_from(tokens / u64::from(member.block_size())).unwrap_or(usize::MAX);
         let cache = &mut self.slots[slot.index()];
         cache.capacity_blocks = blocks;
+        cache.has_events = member.knowledge != Knowledge::Approximate;
         cache.events_incomplete = member.knowledge != Knowledge::Events;
         self.approximate.set_capacity(slot, blocks);
     }
@@ -159,8 +171,10 @@ impl Caches {
             self.emptied(slot);
         } else if applied.removed > 0 {
             self.explain_misses(slot);
+            self.tails.follow_evictions(slot, &*self.index);
         }
         if applied.stored > 0 {
+            self.tails.follow_stores(slot, &*self.index);
             // A prompt that stayed in the list after its confirmation would mask its eviction.
             self.unconfirmed.remove_if(slot, |view| holds_all(&*self.index, slot, view));
         }
@@ -178,6 +192,16 @@ impl Caches {
         if self.remembering {
             self.approximate.lookup(hashes, &mut found.remembered);
         }
+        if !self.tails.is_unused() {
+            found.tails.clear();
+            found.tails.resize(self.slots.len(), 0);
+            self.tails.raise_to_match(hashes, &mut found.tails);
+            for (slot, &blocks) in (0..).map(Slot::new).zip(&found.tails) {
+                if blocks > found.remembered.get(slot, Tier::Device) {
+                    found.remembered.set(slot, Tier::Device, blocks);
+                }
+            }
+        }
         found.running.clear();
         found.running.resize(self.slots.len(), 0);
         running.shared(hashes, &mut found.running);
@@ -192,7 +216,7 @@ impl Caches {
 
     /// Notes that `slot` is being sent `view`. `found` is the latest lookup of that view.
     pub(crate) fn claim(&mut self, slot: Slot, view: View, found: &PrefixMatch) -> Claim {
-        self.remember(slot, &view);
+        let tail = self.remember(slot, &view);
         Claim {
             slot,
             view,
@@ -200,6 +224,7 @@ impl Caches {
             remembered: found.remembered.get(slot, Tier::Device),
             running: found.running[slot.index()],
             losses: self.slots[slot.index()].losses,
+            tail,
             computed: false,
         }
     }
@@ -207,14 +232,25 @@ impl Caches {
     /// Notes that another router has sent `view` to `slot`. No reply will be audited against it.
     pub(crate) fn claim_elsewhere(&mut self, slot: Slot, view: View) -> Claim {
         let remembered = self.approximate.overlap(slot, view.hashes());
-        self.remember(slot, &view);
+        let tail = self.remember(slot, &view);
         let losses = self.slots[slot.index()].losses;
-        Claim { slot, view, confirmed: 0, remembered, running: 0, losses, computed: false }
+        Claim { slot, view, confirmed: 0, remembered, running: 0, losses, tail, computed: false }
     }
 
     /// Decides what stays known of a prompt whose request has ended.
     pub(crate) fn close(&mut self, claim: Claim, now: Duration) {
-        let Claim { slot, view, remembered, computed, .. } = claim;
+        let Claim { slot, view, remembered, computed, tail, .. } = claim;
+        if let Some(tail) = tail {
+            // If the prompt's entry has gone, the engine has since evicted or reset its exact part.
+            // It holds the prompt only if it went on to compute that again.
+            let undisturbed = self.tails.remove(slot, tail);
+            let shown = self.index.overlap(slot, view.exact_hashes());
+            if computed && (undisturbed || shown == view.exact_blocks()) {
+                self.tails.remove_prefixes_of(slot, &view);
+                self.remember(slot, &view);
+            }
+            return;
+        }
         let remembers = self.remembers(slot, &view);
         if !computed || self.confirms(slot, &view) {
             // The guess was wrong, or events now speak for the prompt and will report its eviction.
@@ -241,7 +277,16 @@ impl Caches {
         let remembered = deliverable_tokens(view, claim.remembered);
         let cache = &mut self.slots[slot.index()];
 
-        if short_of(confirmed) {
+        // The count for a prompt with media is scaled by an estimate, so it can fall short of an
+        // exact part that was all there. Only a count of nothing shows that the index is wrong.
+        let is_mixed = view.fidelity() == Fidelity::Mixed;
+        let index_missed = short_of(confirmed) && (!is_mixed || delivered == 0);
+        // A long exact part that was delivered must not hide the loss of a short tail.
+        let exact = view.exact_blocks().saturating_mul(block);
+        let tail_missed =
+            remembered > exact && short_of(remembered) && delivered < exact.midpoint(remembered);
+
+        if index_missed {
             let explained = cache.losses != claim.losses || cache.suspect_until.is_some();
             if explained {
                 return;
@@ -250,16 +295,18 @@ impl Caches {
             if counts_against_index && far_short_of(confirmed) {
                 cache.suspect_until = Some(now.saturating_add(SUSPECT_FOR));
                 self.suspects.push(*slot);
-                self.forget_guesses(*slot);
+                self.forget_guesses(*slot, claim.tail);
             }
-        } else if far_short_of(remembered) && claim.remembered > claim.running {
+        } else if (far_short_of(remembered) || tail_missed) && claim.remembered > claim.running {
             let total_miss = delivered < block;
             let second_in_a_row = total_miss && cache.last_was_total_miss;
             cache.last_was_total_miss = total_miss;
             if second_in_a_row {
-                self.forget_guesses(*slot);
+                self.forget_guesses(*slot, claim.tail);
             } else {
                 self.approximate.forget(*slot, view.hashes(), delivered / block);
+                let first_missing = (delivered / block).max(view.exact_blocks());
+                self.tails.remove_sharing(*slot, view, first_missing as usize, claim.tail);
             }
         } else if confirmed.max(remembered) > block && !short_of(remembered) {
             cache.last_was_total_miss = false;
@@ -278,13 +325,15 @@ impl Caches {
             cache.index_dropped = true;
             cache.backoff.back_off();
             self.index.drop_slot(slot);
+            self.tails.follow_dropped_index(slot);
             self.explain_misses(slot);
         }
     }
 
-    /// Whether `slot`'s events cannot be relied on to show `view`.
+    /// Whether `slot`'s events cannot be relied on to show all of `view`.
     pub(crate) fn remembers(&self, slot: Slot, view: &View) -> bool {
-        self.slots[slot.index()].events_unreliable() || view.fidelity() == Fidelity::Text
+        let has_inexact_blocks = view.exact_hashes().len() < view.hashes().len();
+        self.slots[slot.index()].events_unreliable() || has_inexact_blocks
     }
 
     /// Whether events show all of `view` on `slot`.
@@ -298,6 +347,7 @@ impl Caches {
 
     pub(crate) fn import(&mut self, slot: Slot, segments: &[Segment]) -> Result<(), ImportError> {
         self.index.import(slot, segments)?;
+        self.tails.follow_evictions(slot, &*self.index);
         self.explain_misses(slot);
         Ok(())
     }
@@ -307,18 +357,27 @@ impl Caches {
         self.index.blocks(slot).max(self.approximate.blocks(slot))
     }
 
-    fn remember(&mut self, slot: Slot, view: &View) {
-        if self.remembers(slot, view) {
-            self.remembering = true;
-            self.approximate.record(slot, view.hashes());
+    /// Remembers `view` unless events will show it all. A prompt of which they will show only the
+    /// beginning goes among the tails, and its id there is returned.
+    fn remember(&mut self, slot: Slot, view: &View) -> Option<TailId> {
+        if !self.remembers(slot, view) {
+            return None;
         }
+        self.remembering = true;
+        let cache = &self.slots[slot.index()];
+        let partly_exact = (1..view.hashes().len()).contains(&view.exact_hashes().len());
+        if cache.has_events && partly_exact {
+            return Some(self.tails.insert(slot, view, cache.capacity_blocks, &*self.index));
+        }
+        self.approximate.record(slot, view.hashes());
+        None
     }
 
     /// Notes that the engine and the index have both started from nothing.
     fn emptied(&mut self, slot: Slot) {
         self.slots[slot.index()].index_dropped = false;
         self.explain_misses(slot);
-        self.forget_guesses(slot);
+        self.forget_guesses(slot, None);
     }
 
     /// Notes that the index has lost blocks, which accounts for a miss of any earlier request.
@@ -330,12 +389,14 @@ impl Caches {
         }
     }
 
-    /// Forgets all that `slot` is thought to hold without events to confirm it.
-    fn forget_guesses(&mut self, slot: Slot) {
+    /// Forgets all that `slot` is thought to hold without events to confirm it. `spared` is a prompt
+    /// that the engine has just computed.
+    fn forget_guesses(&mut self, slot: Slot, spared: Option<TailId>) {
         let cache = &mut self.slots[slot.index()];
         cache.last_was_total_miss = false;
         self.approximate.drop_slot(slot);
         self.approximate.set_capacity(slot, cache.capacity_blocks);
+        self.tails.clear(slot, spared);
         self.unconfirmed.remove_if(slot, |_| true);
     }
 }

@@ -145,6 +145,9 @@ impl Pool {
 
     /// Reports that the engine found `cached_tokens` of a request's prompt cached. If the index
     /// promised more, it is corrected. Only a request's first report counts.
+    ///
+    /// For a [mixed](warmlane_core::Fidelity::Mixed) view, scale the count by the view's estimated
+    /// length over the length that the engine reports.
     pub fn delivered(&mut self, id: BookingId, cached_tokens: u32, now: Duration) {
         let Some(request) = self.in_flight.get_mut(id) else { return };
         request.claim.computed = true;

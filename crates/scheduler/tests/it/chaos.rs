@@ -9,12 +9,17 @@ use warmlane_core::{CacheEvent, PoolRole, Slot, Target};
 use warmlane_scheduler::{Admission, Ask, Grant, Knowledge, POLICY_NAMES, Refusal};
 
 use crate::bench::*;
+use crate::media::with_image;
 
 const WORKERS: u32 = 3;
 
 fn random_ask(rng: &mut Rng) -> Ask {
     let start = rng.u32(..4) * 1600;
     ask_with(start..start + rng.u32(..800), |ask| {
+        if rng.u8(..4) == 0 {
+            ask.prompt =
+                with_image(start..start + rng.u32(..3) * 160, rng.u64(..3), rng.u64(..20)).into();
+        }
         ask.streamed = rng.bool();
         ask.local_prefill = rng.bool();
         ask.priority = [0, 0, i32::MIN, i32::MAX][rng.usize(..4)];

@@ -7,5 +7,6 @@ mod chaos;
 mod elsewhere;
 mod home;
 mod latency;
+mod media;
 mod queue;
 mod shell;

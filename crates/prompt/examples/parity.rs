@@ -9,6 +9,7 @@
 //! serves the tokenizer's model with `--trust-request-chat-template --enable-auto-tool-choice
 //! --tool-call-parser hermes`. With `--enable-scale-out` it answers without running the model.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -16,11 +17,25 @@ use std::path::Path;
 use std::time::Duration;
 use std::{env, fs};
 
-use serde_json::{Value, json};
-use warmlane_core::{BlockSize, EngineKind, Layout, Namespace, View};
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+use warmlane_prompt::warmlane_core::{BlockSize, EngineKind, Layout, Namespace, View};
 use warmlane_prompt::{Request, RequestKind, Tokenize, Tokenizer};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// A request's fields as JSON text, which keeps the order of the keys inside them.
+type Body = BTreeMap<String, Box<RawValue>>;
+
+/// A line of either fixture.
+#[derive(Deserialize)]
+struct Case {
+    name: String,
+    request: Body,
+    #[serde(default)]
+    prompt_token_ids: Vec<u32>,
+}
 
 const CAPTURED: &str = include_str!("../tests/fixtures/vllm-captured.jsonl");
 const CONVERSATIONS: &str = include_str!("../tests/fixtures/conversations.jsonl");
@@ -47,12 +62,14 @@ fn main() -> Result<()> {
 }
 
 fn captured(dir: &Path) -> Result<bool> {
-    let tokenizer = Tokenizer::from_dir(dir)?;
     let mut tally = Tally::default();
     for line in CAPTURED.lines() {
-        let case: Value = serde_json::from_str(line)?;
-        let ids: Vec<u32> = serde_json::from_value(case["prompt_token_ids"].clone())?;
-        tally.count(&case["name"], compare(&tokenizer, RequestKind::Chat, &case["request"], &ids));
+        let Case { name, mut request, prompt_token_ids } = serde_json::from_str(line)?;
+        let mut tokenizer = Tokenizer::from_dir(dir)?;
+        if let Some(template) = request.remove("chat_template") {
+            tokenizer = tokenizer.with_template(serde_json::from_str(template.get())?);
+        }
+        tally.count(&name, compare(&tokenizer, RequestKind::Chat, &request, &prompt_token_ids));
     }
     Ok(tally.report("captured prompts", 1))
 }
@@ -69,36 +86,30 @@ fn live(dir: &Path, url: &str, paths: &[String]) -> Result<bool> {
     }
     for (name, text) in templates {
         let installed = Tokenizer::from_dir(dir)?.with_template(text.clone());
-        passed &= conversations(&vllm, &tokenizer, name, Some((&text, &installed)))?;
+        passed &= conversations(&vllm, &installed, name, Some(&text))?;
     }
     Ok(passed)
 }
 
-/// Another template is tried twice: sent with the request, and installed in a tokenizer.
+/// A `template` that replaces the model's in `tokenizer` is sent to vLLM with each request.
 fn conversations(
     vllm: &Vllm,
     tokenizer: &Tokenizer,
     title: &str,
-    template: Option<(&str, &Tokenizer)>,
+    template: Option<&str>,
 ) -> Result<bool> {
     let mut tally = Tally::default();
     for line in CONVERSATIONS.lines() {
-        let case: Value = serde_json::from_str(line)?;
-        let mut body = case["request"].clone();
-        if let Some((text, _)) = template {
-            body["chat_template"] = text.into();
+        let case: Case = serde_json::from_str(line)?;
+        let mut body = case.request.clone();
+        if let Some(text) = template {
+            body.insert("chat_template".into(), to_raw_value(text)?);
         }
         let Some(ids) = vllm.prompt_ids("/v1/chat/completions", &body)? else {
             tally.refused += 1;
             continue;
         };
-        let installed = template.map_or(Ok(()), |(_, installed)| {
-            compare(installed, RequestKind::Chat, &case["request"], &ids)
-        });
-        tally.count(
-            &case["name"],
-            installed.and(compare(tokenizer, RequestKind::Chat, &body, &ids)),
-        );
+        tally.count(&case.name, compare(tokenizer, RequestKind::Chat, &case.request, &ids));
     }
     Ok(tally.report(title, MIN_EQUAL))
 }
@@ -110,11 +121,11 @@ fn completions(vllm: &Vllm, tokenizer: &Tokenizer) -> Result<bool> {
         let case: Value = serde_json::from_str(line)?;
         let prompt = &case["request"]["messages"][0]["content"];
         if prompt.is_string() {
-            let body = json!({ "prompt": prompt });
+            let body = Body::from([("prompt".into(), to_raw_value(prompt)?)]);
             match vllm.prompt_ids("/v1/completions", &body)? {
                 Some(ids) => {
                     tally.count(
-                        &case["name"],
+                        case["name"].as_str().unwrap_or_default(),
                         compare(tokenizer, RequestKind::Completion, &body, &ids),
                     );
                 }
@@ -126,11 +137,8 @@ fn completions(vllm: &Vllm, tokenizer: &Tokenizer) -> Result<bool> {
 }
 
 /// Checks both the ids and the view, which comes through the cache.
-fn compare(tokenizer: &Tokenizer, kind: RequestKind, body: &Value, expected: &[u32]) -> Result<()> {
-    let members = body.as_object().ok_or("a request must be an object")?;
-    let values: Vec<String> = members.values().map(Value::to_string).collect();
-    let fields: Vec<_> =
-        members.keys().zip(&values).map(|(k, v)| (k.as_str(), v.as_str())).collect();
+fn compare(tokenizer: &Tokenizer, kind: RequestKind, body: &Body, expected: &[u32]) -> Result<()> {
+    let fields: Vec<_> = body.iter().map(|(key, raw)| (key.as_str(), raw.get())).collect();
     let request = Request::new(kind, &fields);
     let ids = tokenizer.token_ids(&request, EngineKind::Vllm)?;
     if ids != expected {
@@ -155,7 +163,7 @@ struct Tally {
 }
 
 impl Tally {
-    fn count(&mut self, name: &Value, outcome: Result<()>) {
+    fn count(&mut self, name: &str, outcome: Result<()>) {
         match outcome {
             Ok(()) => self.equal += 1,
             Err(difference) => {
@@ -183,7 +191,8 @@ impl Vllm {
         let address = url.strip_prefix("http://").ok_or(USAGE)?.trim_end_matches('/').to_owned();
         let mut vllm = Self { address, model: Value::Null, can_render: false };
         vllm.model = vllm.send("GET", "/v1/models", "")?.1["data"][0]["id"].clone();
-        let hello = json!({ "messages": [{ "role": "user", "content": "Hello" }] });
+        let hello =
+            serde_json::from_str(r#"{"messages": [{"role": "user", "content": "Hello"}]}"#)?;
         let generated =
             vllm.prompt_ids("/v1/chat/completions", &hello)?.ok_or("vLLM refuses chats")?;
         vllm.can_render = vllm.send("POST", "/v1/chat/completions/render", "{}")?.0 != 404;
@@ -194,13 +203,13 @@ impl Vllm {
     }
 
     /// The ids that the model is given for `body`, or `None` if vLLM refuses it.
-    fn prompt_ids(&self, path: &str, body: &Value) -> Result<Option<Vec<u32>>> {
+    fn prompt_ids(&self, path: &str, body: &Body) -> Result<Option<Vec<u32>>> {
         let mut body = body.clone();
-        body["model"] = self.model.clone();
-        body["max_tokens"] = 1.into();
-        body["return_token_ids"] = true.into();
+        body.insert("model".into(), to_raw_value(&self.model)?);
+        body.insert("max_tokens".into(), to_raw_value(&1)?);
+        body.insert("return_token_ids".into(), to_raw_value(&true)?);
         let path = if self.can_render { format!("{path}/render") } else { path.to_owned() };
-        let (status, reply) = self.send("POST", &path, &body.to_string())?;
+        let (status, reply) = self.send("POST", &path, &serde_json::to_string(&body)?)?;
         let places =
             ["/token_ids", "/0/token_ids", "/prompt_token_ids", "/choices/0/prompt_token_ids"];
         match (status, places.iter().find_map(|place| reply.pointer(place)?.as_array())) {

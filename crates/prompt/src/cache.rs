@@ -38,9 +38,14 @@ impl Chain {
         Self { size, root: namespace.root(), hashes: Vec::new(), leftover: Vec::new() }
     }
 
+    /// The hash that the next block descends from.
+    fn parent(&self) -> BlockHash {
+        self.hashes.last().copied().unwrap_or(self.root)
+    }
+
     /// Hashes every block that `leftover` has come to fill.
-    pub(crate) fn settle(&mut self) {
-        let parent = self.hashes.last().copied().unwrap_or(self.root);
+    pub(crate) fn hash_full_blocks(&mut self) {
+        let parent = self.parent();
         extend_hashes(&mut self.hashes, parent, &self.leftover, self.size);
         let spare = self.leftover.len() % self.size.get() as usize;
         self.leftover.drain(..self.leftover.len() - spare);
@@ -90,17 +95,17 @@ impl Cache {
         Self { generations: Mutex::default(), generation_bytes: bytes / 2, seed }
     }
 
-    /// Adds the tokens of `text` to a `chain` that holds at most the tokenizer's opening marks.
+    /// Adds the tokens of `text` to `chain`.
     pub(crate) fn extend(
         &self,
         chain: &mut Chain,
         encoder: &Encoder,
         text: &str,
     ) -> Result<(), PromptError> {
-        let opening = u128::from(chain.size.get()) << 32 | chain.tokens() as u128;
-        let mut key = opening << 64 | u128::from(chain.root.to_bits());
+        let is_cached = self.generation_bytes > 0 && chain.leftover.len() <= MAX_LEFTOVER_IDS;
+        let mut key = if is_cached { self.first_key(chain, encoder) } else { 0 };
         for piece in encoder.pieces(text, MIN_PIECE_BYTES) {
-            let worth_keeping = piece.len() >= MIN_PIECE_BYTES && self.generation_bytes > 0;
+            let worth_keeping = is_cached && piece.len() >= MIN_PIECE_BYTES;
             if worth_keeping {
                 key = self.key_after(key, piece);
                 if self.recall(key, chain) {
@@ -109,13 +114,21 @@ impl Cache {
             }
             let known = chain.hashes.len();
             encoder.encode_into(piece, &mut chain.leftover)?;
-            chain.settle();
+            chain.hash_full_blocks();
             if worth_keeping && chain.leftover.len() <= MAX_LEFTOVER_IDS {
                 let hashes = chain.hashes[known..].into();
                 self.keep(key, Entry { hashes, leftover: chain.leftover.as_slice().into() });
             }
         }
         Ok(())
+    }
+
+    /// Stands for all that decides the hashes of the text that is added to `chain` next.
+    fn first_key(&self, chain: &Chain, encoder: &Encoder) -> u128 {
+        let mut state = Vec::from(chain.parent().to_bits().to_le_bytes());
+        let numbers = [chain.size.get(), encoder.splitting() as u32];
+        state.extend(numbers.iter().chain(&chain.leftover).flat_map(|number| number.to_le_bytes()));
+        xxh3_128_with_seed(&state, self.seed)
     }
 
     fn key_after(&self, history: u128, piece: &str) -> u128 {
@@ -164,7 +177,7 @@ mod tests {
         let message = |n| format!("<|im_start|>{}", format!("message {n} ").repeat(20));
         let text: String = messages.into_iter().map(message).collect();
         let mut chain = Chain::new(BlockSize::DEFAULT, Namespace::BASE);
-        cache.extend(&mut chain, &builtin::encoder(), &text).unwrap();
+        cache.extend(&mut chain, &builtin::encoders().usual, &text).unwrap();
     }
 
     fn keys(cache: &Cache) -> Vec<u128> {

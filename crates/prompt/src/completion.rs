@@ -5,9 +5,10 @@ use std::fmt;
 use serde::Deserializer;
 use serde::de::{self, SeqAccess, Visitor};
 use serde_json::value::RawValue;
+use warmlane_core::EngineKind;
 
-use crate::PromptError;
-use crate::draft::BYTES_PER_TOKEN;
+use crate::draft::{BYTES_PER_TOKEN, follows_vllm};
+use crate::{PromptError, Request};
 
 const MALFORMED: PromptError =
     PromptError::invalid("prompt", "must be text, token ids, or a batch of either");
@@ -36,6 +37,11 @@ impl Completion {
         };
         parsed.map_err(|_| MALFORMED)
     }
+}
+
+/// Whether the tokenizer's own marks go around a text prompt. Only vLLM lets a request say no.
+pub(crate) fn adds_special_tokens(request: &Request<'_>, engine: EngineKind) -> bool {
+    !follows_vllm(engine) || request.flag("add_special_tokens").unwrap_or(true)
 }
 
 fn single(raw: &str) -> serde_json::Result<Single> {

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::LoadError;
 use crate::files::{CONFIG, Files, MODEL_CONFIG, PROCESSOR_TEMPLATE, SPECIAL_TOKENS, TEMPLATE};
+use crate::json::without_python_floats;
 
 /// The name of the template that serves unless another is asked for.
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
@@ -14,11 +15,15 @@ pub(crate) const DEFAULT_TEMPLATE: &str = "default";
 pub(crate) struct Config {
     /// Chat templates by name.
     pub(crate) templates: BTreeMap<String, String>,
+    /// The template of `chat_template.json`, if the tokenizer has another.
+    pub(crate) processor_template: Option<String>,
     /// Variables such as `bos_token`, with their text.
     pub(crate) special_tokens: BTreeMap<String, String>,
     /// Entries for the `added_tokens` of `tokenizer.json`, which may lack them.
     pub(crate) added_tokens: Vec<Map<String, Value>>,
     pub(crate) class: Option<Class>,
+    /// Whether SGLang opens a text with `bos_token`, whatever `tokenizer.json` says.
+    pub(crate) sglang_adds_bos: bool,
 }
 
 /// A `tokenizer_class` for which `transformers` 5 ignores how `tokenizer.json` splits text into
@@ -33,6 +38,14 @@ pub(crate) enum Class {
 const MODELS_BY_CLASS: [&str; 10] =
     ["llama", "gpt2", "gptj", "gpt_neo", "codegen", "dbrx", "jais2", "opt", "phi", "starcoder2"];
 
+/// The classes that read `add_bos_token`, by default true, in `transformers` 4. SGLang still does.
+const CLASSES_WITH_BOS_FLAG: [&str; 4] =
+    ["LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer"];
+
+fn class_name(config: &Map<String, Value>) -> Option<&str> {
+    Some(config.get("tokenizer_class")?.as_str()?.trim_end_matches("Fast"))
+}
+
 impl Class {
     fn of(config: &Map<String, Value>, model: &Map<String, Value>) -> Option<Self> {
         let model_type = model.get("model_type").and_then(Value::as_str);
@@ -45,7 +58,7 @@ impl Class {
             (_, Some(true)) => "always",
             _ => "first",
         };
-        match config.get("tokenizer_class")?.as_str()?.trim_end_matches("Fast") {
+        match class_name(config)? {
             "GPT2Tokenizer" => Some(Self::Gpt2),
             "LlamaTokenizer" => Some(Self::Llama { prepend_scheme }),
             _ => None,
@@ -57,7 +70,10 @@ impl Config {
     pub(crate) fn read(files: &Files) -> Result<Self, LoadError> {
         let mut config = object(files, CONFIG)?;
         let added_tokens = config.get("added_tokens_decoder").and_then(Value::as_object);
-        let added_tokens: Vec<_> = added_tokens.into_iter().flatten().filter_map(added).collect();
+        let mut added_tokens: Vec<_> =
+            added_tokens.into_iter().flatten().filter_map(added).collect();
+        // The keys are numbers as text, and a map may have sorted "10" before "9".
+        added_tokens.sort_by_key(|token| token.get("id").and_then(Value::as_u64));
         // The separate map is the older way, and `transformers` reads it only for older models.
         if !config.contains_key("added_tokens_decoder") {
             config.extend(object(files, SPECIAL_TOKENS)?);
@@ -71,34 +87,33 @@ impl Config {
             })
             .collect();
         let class = Class::of(&config, &object(files, MODEL_CONFIG)?);
-        let templates = templates(files, &config)?;
-        Ok(Self { templates, special_tokens, added_tokens, class })
+        let sglang_adds_bos = class_name(&config)
+            .is_some_and(|name| CLASSES_WITH_BOS_FLAG.contains(&name))
+            && config.get("add_bos_token").and_then(Value::as_bool).unwrap_or(true);
+
+        let mut templates = tokenizer_templates(files, &config)?;
+        let mut of_processor = embedded(PROCESSOR_TEMPLATE, &object(files, PROCESSOR_TEMPLATE)?)?;
+        if templates.is_empty() {
+            templates.append(&mut of_processor);
+        }
+        let processor_template = (of_processor.remove(DEFAULT_TEMPLATE))
+            .filter(|text| templates.get(DEFAULT_TEMPLATE) != Some(text));
+        Ok(Self {
+            templates,
+            processor_template,
+            special_tokens,
+            added_tokens,
+            class,
+            sglang_adds_bos,
+        })
     }
 }
 
 fn object(files: &Files, name: &str) -> Result<Map<String, Value>, LoadError> {
     let Some(text) = files.text(name)? else { return Ok(Map::new()) };
+    // A `model_max_length` without limit is written as `Infinity`.
     serde_json::from_str(&without_python_floats(text))
         .map_err(|error| LoadError::content(name, format!("it is not a JSON object ({error})")))
-}
-
-/// Python writes `Infinity` and `NaN` into JSON, as for a `model_max_length` without limit.
-fn without_python_floats(text: &str) -> String {
-    let (mut outside_string, mut escaped) = (false, false);
-    let is_quote = |c| {
-        let is_quote = c == '"' && !escaped;
-        escaped = c == '\\' && !escaped;
-        is_quote
-    };
-    let runs = text.split_inclusive(is_quote).map(|run| {
-        outside_string = !outside_string;
-        if outside_string {
-            run.replace("Infinity", "0").replace("NaN", "0")
-        } else {
-            run.to_owned()
-        }
-    });
-    runs.collect()
 }
 
 fn added((id, token): (&String, &Value)) -> Option<Map<String, Value>> {
@@ -107,8 +122,8 @@ fn added((id, token): (&String, &Value)) -> Option<Map<String, Value>> {
     Some(token)
 }
 
-/// Template files win over the configuration, and that over a processor's template.
-fn templates(
+/// Template files win over the configuration.
+fn tokenizer_templates(
     files: &Files,
     config: &Map<String, Value>,
 ) -> Result<BTreeMap<String, String>, LoadError> {
@@ -118,9 +133,6 @@ fn templates(
     }
     if templates.is_empty() {
         templates = embedded(CONFIG, config)?;
-    }
-    if templates.is_empty() {
-        templates = embedded(PROCESSOR_TEMPLATE, &object(files, PROCESSOR_TEMPLATE)?)?;
     }
     Ok(templates)
 }

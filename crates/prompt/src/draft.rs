@@ -1,12 +1,12 @@
 //! A prompt after rendering and before encoding.
 
-use crate::Request;
+use warmlane_core::EngineKind;
+
+use crate::media::Tail;
+use crate::{Request, RequestKind};
 
 /// The usual size of a token of English, for the lengths that cannot be counted.
 pub(crate) const BYTES_PER_TOKEN: usize = 4;
-
-/// The length assumed for an image, a sound or a file. Models spend from 64 to several thousand.
-pub(crate) const TOKENS_PER_MEDIUM: usize = 1024;
 
 /// The text that an engine encodes, and what it does to the tokens afterwards.
 #[derive(Default)]
@@ -16,8 +16,9 @@ pub(crate) struct Draft {
     pub(crate) special_tokens: bool,
     /// Text that is encoded apart, and follows.
     pub(crate) continuation: Option<String>,
-    /// Whether the text stops short, so that its last token may differ from the engine's.
-    pub(crate) cut: bool,
+    /// What follows from the first medium on. The text's last token may then differ from the
+    /// engine's.
+    pub(crate) tail: Option<Tail>,
     /// An estimate of the tokens that follow but are not known.
     pub(crate) unknown_tokens: usize,
 }
@@ -31,7 +32,11 @@ pub(crate) struct Truncation {
 
 impl Truncation {
     /// What `request` asks for. A length of -1 means the model's own, which few prompts reach.
-    pub(crate) fn of(request: &Request<'_>) -> Option<Self> {
+    pub(crate) fn of(request: &Request<'_>, engine: EngineKind) -> Option<Self> {
+        let has_field = matches!(request.kind(), RequestKind::Chat | RequestKind::Completion);
+        if !has_field || !follows_vllm(engine) {
+            return None;
+        }
         let keep = request.raw("truncate_prompt_tokens")?.parse().ok()?;
         Some(Self { keep, keep_start: request.raw("truncation_side") == Some(r#""right""#) })
     }
@@ -43,6 +48,11 @@ impl Truncation {
             ids.drain(..ids.len().saturating_sub(self.keep));
         }
     }
+}
+
+/// Servers of no known kind are taken for vLLM, whose rules are those of `transformers`.
+pub(crate) fn follows_vllm(engine: EngineKind) -> bool {
+    !matches!(engine, EngineKind::Sglang | EngineKind::LlamaCpp)
 }
 
 pub(crate) fn saturate(count: usize) -> u32 {

@@ -30,9 +30,15 @@ pub enum PromptError {
     /// Encoding it would take too much memory.
     #[error("a message, or a word in it, is too long to tokenize")]
     TooLong,
-    /// Only chats and completions have known token ids.
-    #[error("only chat and completion requests can be tokenized")]
+    /// The request is of a kind or a form whose token ids cannot be learned this way.
+    #[error("requests of this kind cannot be tokenized")]
     Unsupported,
+    /// The request brings a template of its own. Running a client's code is left to the engine.
+    #[error("the request brings its own chat template, which only the engine renders")]
+    OwnTemplate,
+    /// The request has images, audio or video, which an engine would fetch and process to answer.
+    #[error("the request has media, so the engine is not asked for its tokens")]
+    Media,
 }
 
 impl PromptError {
@@ -48,8 +54,13 @@ pub enum LoadError {
     /// The name is neither a folder nor a hub id.
     #[error("{0:?} is neither a folder on this machine nor a hub id such as `owner/model`")]
     BadName(String),
+    /// The revision is not the name of a branch, a tag or a commit.
+    #[error("{0:?} is not the name of a branch, a tag or a commit on the hub")]
+    BadRevision(String),
     /// The model is not on this machine, and downloads are off.
-    #[error("{0:?} is not in the local hub cache, and HF_HUB_OFFLINE forbids a download")]
+    #[error(
+        "{0:?} is not in the local hub cache, and HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) forbids a download"
+    )]
     Offline(String),
     /// The folder or the hub has no `tokenizer.json`.
     #[error("{0} has no tokenizer.json")]

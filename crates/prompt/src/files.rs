@@ -64,10 +64,10 @@ impl Files {
             file.sync_all()?;
         }
         // Another process may have stored the same model meanwhile.
-        fs::rename(staged, dir).or_else(|error| match dir.join(TOKENIZER).is_file() {
-            true => Ok(()),
-            false => Err(error),
-        })
+        match fs::rename(staged, dir) {
+            Err(_) if dir.join(TOKENIZER).is_file() => Ok(()),
+            outcome => outcome,
+        }
     }
 
     pub(crate) fn insert(&mut self, name: &str, bytes: Vec<u8>) {

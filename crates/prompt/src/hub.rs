@@ -10,6 +10,7 @@ use crate::files::{CONFIG, Files, MAX_FILE_BYTES, NAMES, TOKENIZER};
 use crate::{BUILTIN_MODEL, LoadError, Tokenizer};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const DEFAULT_REVISION: &str = "main";
 
 /// The folder for our own downloads, inside the hub cache. The standard layout files a model by its
 /// commit, which a plain download does not tell.
@@ -20,6 +21,10 @@ const DOWNLOADS: &str = "warmlane";
 pub trait Download: Send + Sync {
     /// The body at `url`, or `None` for a 404. It follows redirects, sends `bearer` to no other
     /// host than that of `url`, and fails on a body over `max_bytes`.
+    ///
+    /// # Errors
+    ///
+    /// Fails on any other status, and if the body does not arrive whole.
     async fn get(
         &self,
         url: &str,
@@ -35,11 +40,13 @@ pub struct Hub {
     endpoint: String,
     token: Option<String>,
     offline: bool,
+    revision: String,
 }
 
 impl Hub {
-    /// Reads `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN` and `HF_HUB_OFFLINE`, with the
-    /// defaults of the hub's own client.
+    /// Reads `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`, `HF_TOKEN_PATH` and
+    /// `HF_HUB_OFFLINE`, with the defaults of the hub's own client. Like that client, it falls back
+    /// on the older `HUGGINGFACE_HUB_CACHE` and `TRANSFORMERS_OFFLINE`.
     pub fn from_env() -> Self {
         Self::from_vars(|name| env::var(name).ok())
     }
@@ -57,31 +64,56 @@ impl Hub {
         };
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
         let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
-        let token =
-            var("HF_TOKEN").or_else(|| fs::read_to_string(home.as_ref()?.join("token")).ok());
+        let token_file = path("HF_TOKEN_PATH").or_else(|| Some(home.as_ref()?.join("token")));
+        let token = var("HF_TOKEN").or_else(|| fs::read_to_string(token_file?).ok());
         let endpoint = var("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
-        let offline = var("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
+        let offline = var("HF_HUB_OFFLINE").or_else(|| var("TRANSFORMERS_OFFLINE"));
+        let offline = offline.unwrap_or_default().to_ascii_lowercase();
+        let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
         Self {
-            cache: path("HF_HUB_CACHE").or_else(|| Some(home?.join("hub"))),
+            cache: cache.or_else(|| Some(home?.join("hub"))),
             endpoint: endpoint.trim().trim_end_matches('/').to_owned(),
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline: matches!(offline.trim(), "1" | "on" | "true" | "yes"),
+            revision: DEFAULT_REVISION.into(),
         }
     }
 
-    /// The snapshot of `main` that the hub's own client left for `repo`.
+    /// Reads models at a branch, tag or commit instead of `main`, as an engine's `--revision` does.
+    #[must_use]
+    pub fn with_revision(mut self, revision: impl Into<String>) -> Self {
+        self.revision = revision.into();
+        self
+    }
+
+    /// The revision as one segment of a URL or a path. The hub has some such as `refs/pr/1`.
+    fn escaped_revision(&self) -> String {
+        self.revision.replace('/', "%2F")
+    }
+
+    /// The snapshot of the revision that the hub's own client left for `repo`.
     fn snapshot(&self, repo: &str) -> Option<PathBuf> {
         let repo = self.cache.as_ref()?.join(format!("models--{repo}"));
-        let commit = fs::read_to_string(repo.join("refs/main")).ok()?;
-        let commit = commit.trim();
+        let reference = fs::read_to_string(repo.join("refs").join(&self.revision));
+        let commit = reference.as_deref().unwrap_or(&self.revision).trim();
         let is_commit = !commit.is_empty() && commit.bytes().all(|byte| byte.is_ascii_hexdigit());
         is_commit.then(|| repo.join("snapshots").join(commit))
+    }
+
+    /// Where a download of `repo` at the revision is kept.
+    fn download_folder(&self, repo: &str) -> Option<PathBuf> {
+        let downloads = self.cache.as_ref()?.join(DOWNLOADS);
+        Some(match self.revision.as_str() {
+            DEFAULT_REVISION => downloads.join(repo),
+            _ => downloads.join(format!("{repo}@{}", self.escaped_revision())),
+        })
     }
 
     async fn fetch(&self, model: &str, download: &dyn Download) -> Result<Files, LoadError> {
         let mut files = Files::default();
         for file in NAMES {
-            let url = format!("{}/{model}/resolve/main/{file}", self.endpoint);
+            let url =
+                format!("{}/{model}/resolve/{}/{file}", self.endpoint, self.escaped_revision());
             match download.get(&url, self.token.as_deref(), MAX_FILE_BYTES).await {
                 Ok(Some(bytes)) => files.insert(file, bytes),
                 Ok(None) if file != TOKENIZER => {}
@@ -96,10 +128,11 @@ impl Hub {
 /// Leaves the token out.
 impl fmt::Debug for Hub {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { cache, offline, .. } = self;
+        let Self { cache, offline, revision, .. } = self;
         f.debug_struct("Hub")
             .field("cache", cache)
             .field("offline", offline)
+            .field("revision", revision)
             .finish_non_exhaustive()
     }
 }
@@ -119,6 +152,10 @@ impl Source {
     /// Builds the tokenizer. This blocks, for up to a few seconds with a large vocabulary.
     ///
     /// A download is stored for the next start here, once it has proved usable.
+    ///
+    /// # Errors
+    ///
+    /// Fails if one of the model's files is unreadable or malformed.
     pub fn load(&self) -> Result<Tokenizer, LoadError> {
         match &self.0 {
             Place::Builtin => Ok(Tokenizer::builtin()),
@@ -157,6 +194,11 @@ impl fmt::Debug for Source {
 
 /// Finds the tokenizer of the model `name`: [`BUILTIN_MODEL`], a folder (or the `tokenizer.json` in
 /// it), or a hub id. The hub is asked only for what its local cache lacks.
+///
+/// # Errors
+///
+/// Fails if the name or the revision is malformed, if the model has no `tokenizer.json`, or if a
+/// download is needed and is forbidden or fails.
 pub async fn locate(name: &str, hub: &Hub, download: &dyn Download) -> Result<Source, LoadError> {
     let folder = |dir: &Path| Ok(Source(Place::Folder(dir.to_owned())));
     let has = |dir: &Path, file| dir.join(file).is_file();
@@ -169,11 +211,13 @@ pub async fn locate(name: &str, hub: &Hub, download: &dyn Download) -> Result<So
         return folder(&Path::new(".").join(path).with_file_name(""));
     } else if !is_hub_id(name) {
         return Err(LoadError::BadName(name.to_owned()));
+    } else if !is_revision(&hub.revision) {
+        return Err(LoadError::BadRevision(hub.revision.clone()));
     }
 
     let repo = name.replace('/', "--");
     let snapshot = hub.snapshot(&repo).filter(|dir| has(dir, TOKENIZER));
-    let ours = hub.cache.as_ref().map(|cache| cache.join(DOWNLOADS).join(&repo));
+    let ours = hub.download_folder(&repo);
     // A snapshot holds only the files that someone asked for, so it may lack the template.
     let complete = snapshot.as_deref().filter(|dir| has(dir, CONFIG));
     if let Some(dir) = complete.or(ours.as_deref().filter(|dir| has(dir, TOKENIZER))) {
@@ -196,4 +240,14 @@ fn is_hub_id(name: &str) -> bool {
             && part.chars().all(|c| is_word(c) || c == '-' || c == '.')
     };
     name.splitn(2, '/').all(is_part) && !name.contains("--") && !name.contains("..")
+}
+
+/// A revision may come from a worker too, and must stay inside the same folder and URL.
+fn is_revision(revision: &str) -> bool {
+    let is_part = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with('.')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "_-.+".contains(c))
+    };
+    revision.len() <= 128 && revision.split('/').all(is_part)
 }

@@ -1,11 +1,12 @@
-//! Turns an OpenAI request into the token ids that the engine will see.
+//! Turns a chat, completion, Messages or Responses request into the token ids that the engine will
+//! see.
 //!
 //! A [`Tokenizer`] renders a chat with the model's own template, by the rules of the engine that
-//! will serve it, and hashes the tokens into a [`View`]. [`TextPrefix`] stands
-//! in where there is no tokenizer, and [`locate`] finds a model's files.
+//! will serve it, and hashes the tokens into a [`View`]. [`TextPrefix`] stands in where there is no
+//! tokenizer, [`tokenize_body`] asks the engine instead, and [`locate`] finds a model's files.
 //!
 //! ```
-//! use warmlane_core::{BlockSize, EngineKind, Fidelity, Layout, Namespace};
+//! use warmlane_prompt::warmlane_core::{BlockSize, EngineKind, Fidelity, Layout, Namespace};
 //! use warmlane_prompt::{Request, RequestKind, Tokenize, Tokenizer};
 //!
 //! let fields = [("messages", r#"[{"role": "user", "content": "Hello"}]"#)];
@@ -32,26 +33,39 @@ mod encoder;
 mod error;
 mod files;
 mod hub;
+mod input;
 mod json;
+mod media;
 mod request;
+mod settings;
 mod template;
 mod text_prefix;
+mod tokenize_body;
 mod tokenizer;
 
 use warmlane_core::{Layout, Namespace, View};
 
+/// Implement [`Download`] under this attribute.
+pub use async_trait::async_trait;
 pub use builtin::BUILTIN_MODEL;
 pub use error::{LoadError, PromptError};
 pub use hub::{Download, Hub, Source, locate};
 pub use request::{Request, RequestKind};
+pub use settings::{EngineSettings, InlineSystem};
 pub use text_prefix::TextPrefix;
+pub use tokenize_body::tokenize_body;
 pub use tokenizer::Tokenizer;
+pub use warmlane_core;
 
 /// Says how a request's prompt looks to a worker.
 pub trait Tokenize: Send + Sync {
     /// The prompt as workers with `layout` will cache it under `namespace`.
     ///
     /// The work grows with the prompt: run a large one off the threads that relay streams.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the prompt cannot be tokenized here. The engine may still accept the request.
     fn view(
         &self,
         request: &Request<'_>,

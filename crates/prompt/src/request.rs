@@ -3,8 +3,9 @@
 use std::fmt;
 
 use minijinja::Value;
+use warmlane_core::EngineKind;
 
-use crate::{PromptError, json};
+use crate::{EngineSettings, PromptError, json};
 
 /// Which API a request came through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,8 +15,13 @@ pub enum RequestKind {
     Chat,
     /// `/v1/completions`.
     Completion,
-    /// Responses, messages and embeddings, which are matched by their text.
+    /// Embeddings and any other route, which are matched by their text.
     Other,
+    /// `/v1/messages`. A `system` block that opens with `x-anthropic-billing-header` is left out
+    /// for every engine, so whoever forwards the request to SGLang must remove that block.
+    Messages,
+    /// `/v1/responses`. The history behind a `previous_response_id` is not part of the prompt here.
+    Responses,
 }
 
 /// The top-level fields of a request's body.
@@ -23,12 +29,32 @@ pub enum RequestKind {
 pub struct Request<'a> {
     kind: RequestKind,
     fields: &'a [(&'a str, &'a str)],
+    settings: &'a EngineSettings,
 }
 
 impl<'a> Request<'a> {
     /// A request whose `fields` are keys with their raw JSON text. Of equal keys the last counts.
     pub const fn new(kind: RequestKind, fields: &'a [(&'a str, &'a str)]) -> Self {
-        Self { kind, fields }
+        Self { kind, fields, settings: EngineSettings::DEFAULT }
+    }
+
+    /// The same request, as an engine with `settings` will render it.
+    #[must_use]
+    pub const fn with_settings(mut self, settings: &'a EngineSettings) -> Self {
+        self.settings = settings;
+        self
+    }
+
+    pub(crate) const fn settings(&self) -> &'a EngineSettings {
+        self.settings
+    }
+
+    /// The token ids that SGLang takes in place of a chat's messages.
+    pub(crate) fn input_ids(&self, engine: EngineKind) -> Option<Vec<u32>> {
+        if (self.kind, engine) != (RequestKind::Chat, EngineKind::Sglang) {
+            return None;
+        }
+        serde_json::from_str(self.raw("input_ids")?).ok()
     }
 
     /// The API that it came through.

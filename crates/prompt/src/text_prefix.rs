@@ -3,10 +3,12 @@
 use minijinja::Value;
 use minijinja::value::ValueKind;
 use warmlane_core::{ContentHash, Fidelity, Layout, Namespace, View};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::completion::{Completion, Single};
-use crate::draft::{BYTES_PER_TOKEN, TOKENS_PER_MEDIUM, saturate};
+use crate::draft::{BYTES_PER_TOKEN, saturate};
+use crate::input::after_billing_line;
+use crate::media::TOKENS_PER_MEDIUM;
 use crate::tokenizer::view_of_ids;
 use crate::{PromptError, Request, RequestKind, Tokenize, json};
 
@@ -19,13 +21,17 @@ const TEXT_SEED: u64 = u64::from_le_bytes(*b"textonly");
 /// A [`Tokenize`] without a tokenizer, which never fails.
 ///
 /// Token-id prompts are exact. Any other is hashed as text, at four bytes a token, so that two
-/// conversations share hashes as far as they share messages, however their JSON is spelled.
+/// conversations share hashes as far as they share messages, however their JSON is spelled. Claude
+/// Code's billing line, which changes on every request, is left out.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TextPrefix;
 
 impl TextPrefix {
     /// The view of `request`.
     pub fn estimate(request: &Request<'_>, layout: Layout, namespace: Namespace) -> View {
+        if let Some(ids) = request.input_ids(layout.engine()) {
+            return View::of_tokens(layout, &ids, namespace);
+        }
         let mut transcript = Transcript::default();
         let plain = match request.kind() {
             RequestKind::Completion => request.raw("prompt"),
@@ -41,9 +47,11 @@ impl TextPrefix {
             Ok(Completion { first: Single::Text(text), other_tokens }) => {
                 transcript = Transcript { text: text.into_bytes(), other_tokens };
             }
-            Err(_) => FIELDS.iter().filter_map(|key| request.raw(key)).for_each(|raw| {
-                transcript.add_field(raw);
-            }),
+            Err(_) => {
+                for raw in FIELDS.iter().filter_map(|key| request.raw(key)) {
+                    transcript.add_field(raw);
+                }
+            }
         }
         transcript.view(layout, namespace)
     }
@@ -83,12 +91,16 @@ impl Transcript {
 
     fn add(&mut self, value: &Value) {
         match value.kind() {
-            ValueKind::String => self.add_line(value.as_str().unwrap_or_default()),
+            ValueKind::String => {
+                let text = value.as_str().unwrap_or_default();
+                match after_billing_line(text) {
+                    Some("") => {}
+                    rest => self.add_line(rest.unwrap_or(text)),
+                }
+            }
             ValueKind::Seq => json::items(value).for_each(|item| self.add(&item)),
             ValueKind::Map if is_medium(value) => {
-                let mut medium = Self::default();
-                medium.add_members(value);
-                self.add_line(&format!("{:x}", xxh3_64(&medium.text)));
+                self.add_line(&format!("{:x}", digest(value, 0)));
                 self.other_tokens += TOKENS_PER_MEDIUM;
             }
             ValueKind::Map => self.add_members(value),
@@ -125,6 +137,16 @@ impl Transcript {
         let tokens = self.text.len().div_ceil(BYTES_PER_TOKEN) + self.other_tokens;
         View::new(layout, saturate(tokens), hashes.collect::<std::sync::Arc<_>>(), Fidelity::Text)
     }
+}
+
+/// A hash of what `value` says, however its JSON is spelled.
+pub(crate) fn digest(value: &Value, seed: u64) -> u64 {
+    let mut transcript = Transcript::default();
+    match value.kind() {
+        ValueKind::Map => transcript.add_members(value),
+        _ => transcript.add(value),
+    }
+    xxh3_64_with_seed(&transcript.text, seed)
 }
 
 fn is_medium(part: &Value) -> bool {

@@ -8,11 +8,12 @@ use warmlane_core::{EngineKind, Fidelity, Layout, Namespace, View, hash_blocks};
 
 use crate::cache::{Cache, Chain};
 use crate::chat::ChatFormat;
-use crate::completion::{Completion, Single};
+use crate::completion::{Completion, Single, adds_special_tokens};
 use crate::config::Config;
 use crate::draft::{Draft, Truncation, saturate};
-use crate::encoder::Encoder;
+use crate::encoder::{Encoder, Encoders};
 use crate::files::Files;
+use crate::media::Tail;
 use crate::{LoadError, PromptError, Request, RequestKind, TextPrefix, Tokenize, builtin};
 
 /// Enough for some ten million tokens of long messages in blocks of 16.
@@ -20,10 +21,11 @@ const DEFAULT_CACHE_BYTES: usize = 8 << 20;
 
 /// A model's tokenizer and chat template, with a cache of the conversations that it has seen.
 ///
-/// A batch of completions is represented by its first prompt, and a chat with images by its text up
-/// to the first of them. Their views are [`Fidelity::Prefix`], with the length of the whole.
+/// A batch of completions is represented by its first prompt: its view is [`Fidelity::Prefix`], with
+/// the length of the whole. The view of a conversation with images, audio or video is
+/// [`Fidelity::Mixed`]: exact up to the first of them, and a chain of content hashes after it.
 pub struct Tokenizer {
-    encoder: Arc<Encoder>,
+    encoders: Arc<Encoders>,
     chat: ChatFormat,
     cache: Cache,
 }
@@ -35,22 +37,26 @@ enum Prepared {
 
 impl Tokenizer {
     /// Loads `tokenizer.json` from a model's folder, with the configuration and templates beside it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the folder has no `tokenizer.json`, or if a file is unreadable or malformed.
     pub fn from_dir(dir: &Path) -> Result<Self, LoadError> {
         Self::from_files(&Files::read(dir)?)
     }
 
     /// A small tokenizer for English with a ChatML template, for simulated engines and tests.
     pub fn builtin() -> Self {
-        Self::new(builtin::encoder(), builtin::config())
+        Self::new(builtin::encoders(), builtin::config())
     }
 
     pub(crate) fn from_files(files: &Files) -> Result<Self, LoadError> {
         let config = Config::read(files)?;
-        Ok(Self::new(Arc::new(Encoder::load(files.tokenizer()?, &config)?), config))
+        Ok(Self::new(Arc::new(Encoders::load(files.tokenizer()?, &config)?), config))
     }
 
-    fn new(encoder: Arc<Encoder>, config: Config) -> Self {
-        Self { encoder, chat: ChatFormat::new(config), cache: Cache::new(DEFAULT_CACHE_BYTES) }
+    fn new(encoders: Arc<Encoders>, config: Config) -> Self {
+        Self { encoders, chat: ChatFormat::new(config), cache: Cache::new(DEFAULT_CACHE_BYTES) }
     }
 
     /// Bounds the cache of known conversations, which is 8 MiB by default. Zero turns it off.
@@ -67,19 +73,32 @@ impl Tokenizer {
         self
     }
 
-    /// Fails if the chat template is missing or does not compile. Completions work without one.
+    /// Checks that chats can be rendered. Completions work without a template.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the chat template is missing or does not compile.
     pub fn check_template(&self) -> Result<(), PromptError> {
         self.chat.check()
     }
 
     /// The ids of plain text, without the marks that the tokenizer puts around a completion.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the text, or a word in it, is too long, or if the tokenizer cannot encode it.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, PromptError> {
         let mut ids = Vec::new();
-        self.encoder.encode_into(text, &mut ids)?;
+        self.encoders.usual.encode_into(text, &mut ids)?;
         Ok(ids)
     }
 
-    /// The text that `engine` will encode for `request`.
+    /// The text that `engine` will encode for `request`, up to its first medium.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the request is malformed, is token ids or brings its own template, or if the model's
+    /// template is missing or fails.
     pub fn render(&self, request: &Request<'_>, engine: EngineKind) -> Result<String, PromptError> {
         match self.prepare(request, engine)? {
             Prepared::Text(draft) => Ok(draft.text + &draft.continuation.unwrap_or_default()),
@@ -88,76 +107,43 @@ impl Tokenizer {
     }
 
     /// The ids that `engine` will see for `request`, as far as they are known. Uses no cache.
+    ///
+    /// # Errors
+    ///
+    /// Fails where [`render`](Self::render) or [`encode`](Self::encode) would, except on token ids.
     pub fn token_ids(
         &self,
         request: &Request<'_>,
         engine: EngineKind,
     ) -> Result<Vec<u32>, PromptError> {
         let prepared = self.prepare(request, engine)?;
-        Ok(self.ids(prepared, truncation(request, engine))?.0)
+        Ok(ids(prepared, self.encoder(engine), Truncation::of(request, engine))?.0)
+    }
+
+    fn encoder(&self, engine: EngineKind) -> &Encoder {
+        match engine {
+            EngineKind::Sglang => &self.encoders.sglang,
+            _ => &self.encoders.usual,
+        }
     }
 
     fn prepare(&self, request: &Request<'_>, engine: EngineKind) -> Result<Prepared, PromptError> {
-        match request.kind() {
-            RequestKind::Chat => {
-                self.chat.draft(request, engine, &self.encoder).map(Prepared::Text)
-            }
-            RequestKind::Completion => {
-                let Completion { first, other_tokens } = Completion::parse(request.raw("prompt"))?;
-                let special_tokens =
-                    !follows_vllm(engine) || request.flag("add_special_tokens").unwrap_or(true);
-                Ok(match first {
-                    Single::Ids(ids) => Prepared::Ids { ids, unknown_tokens: other_tokens },
-                    Single::Text(text) => Prepared::Text(Draft {
-                        text,
-                        special_tokens,
-                        unknown_tokens: other_tokens,
-                        ..Draft::default()
-                    }),
-                })
-            }
-            RequestKind::Other => Err(PromptError::Unsupported),
+        if let Some(ids) = request.input_ids(engine) {
+            return Ok(Prepared::Ids { ids, unknown_tokens: 0 });
         }
-    }
-
-    /// The known ids, and an estimate of how many follow them.
-    fn ids(
-        &self,
-        prepared: Prepared,
-        truncation: Option<Truncation>,
-    ) -> Result<(Vec<u32>, usize), PromptError> {
-        let (mut ids, unknown_tokens) = match prepared {
-            Prepared::Ids { ids, unknown_tokens } => (ids, unknown_tokens),
-            Prepared::Text(draft) => {
-                let mut ids = self.opening(&draft).to_vec();
-                self.encoder.encode_into(&draft.text, &mut ids)?;
-                self.close(&draft, &mut ids)?;
-                if draft.cut {
-                    ids.pop();
-                }
-                (ids, draft.unknown_tokens)
-            }
-        };
-        if let Some(truncation) = truncation {
-            truncation.apply(&mut ids);
+        if request.kind() != RequestKind::Completion {
+            return self.chat.draft(request, engine, self.encoder(engine)).map(Prepared::Text);
         }
-        Ok((ids, unknown_tokens))
-    }
-
-    fn opening(&self, draft: &Draft) -> &[u32] {
-        if draft.special_tokens { self.encoder.opening() } else { &[] }
-    }
-
-    /// Appends whatever follows the text of `draft`.
-    fn close(&self, draft: &Draft, ids: &mut Vec<u32>) -> Result<(), PromptError> {
-        if draft.special_tokens && !draft.cut {
-            ids.extend_from_slice(self.encoder.closing());
-        }
-        if let Some(continuation) = &draft.continuation {
-            self.encoder.encode_into(continuation, ids)?;
-            ids.extend_from_slice(self.encoder.closing());
-        }
-        Ok(())
+        let Completion { first, other_tokens } = Completion::parse(request.raw("prompt"))?;
+        Ok(match first {
+            Single::Ids(ids) => Prepared::Ids { ids, unknown_tokens: other_tokens },
+            Single::Text(text) => Prepared::Text(Draft {
+                text,
+                special_tokens: adds_special_tokens(request, engine),
+                unknown_tokens: other_tokens,
+                ..Draft::default()
+            }),
+        })
     }
 
     fn cached_view(
@@ -166,18 +152,28 @@ impl Tokenizer {
         layout: Layout,
         namespace: Namespace,
     ) -> Result<View, PromptError> {
+        let encoder = self.encoder(layout.engine());
+        let salt = draft.tail.as_ref().and_then(Tail::salt);
         let mut chain = Chain::new(layout.block_size(), namespace);
-        chain.leftover.extend_from_slice(self.opening(draft));
-        self.cache.extend(&mut chain, &self.encoder, &draft.text)?;
-        self.close(draft, &mut chain.leftover)?;
-        chain.settle();
-        let mut known = chain.tokens();
-        if draft.cut {
-            known = known.saturating_sub(1);
-            chain.hashes.truncate(known / layout.block_size().get() as usize);
+        chain.leftover.extend(salt.into_iter().flatten());
+        chain.leftover.extend_from_slice(opening(draft, encoder));
+        self.cache.extend(&mut chain, encoder, &draft.text)?;
+        close(draft, encoder, &mut chain.leftover)?;
+        chain.hash_full_blocks();
+        let Some(tail) = &draft.tail else {
+            let tokens = saturate(chain.tokens() + draft.unknown_tokens);
+            return Ok(View::new(layout, tokens, chain.hashes, fidelity(draft.unknown_tokens)));
+        };
+
+        // The last token before a medium may merge with what the template prints for the medium.
+        let exact_tokens = if salt.is_some() { 0 } else { chain.tokens().saturating_sub(1) };
+        for (made_up_ids, text) in tail.segments() {
+            chain.leftover.extend(made_up_ids);
+            chain.hash_full_blocks();
+            self.cache.extend(&mut chain, encoder, text)?;
         }
-        let tokens = saturate(known + draft.unknown_tokens);
-        Ok(View::new(layout, tokens, chain.hashes, fidelity(draft.unknown_tokens)))
+        let exact_blocks = saturate(exact_tokens) / layout.block_size().get();
+        Ok(View::mixed(layout, saturate(chain.tokens()), chain.hashes, exact_blocks))
     }
 }
 
@@ -192,10 +188,11 @@ impl Tokenize for Tokenizer {
         if request.kind() == RequestKind::Other {
             return Ok(TextPrefix::estimate(request, layout, namespace));
         }
-        match (self.prepare(request, layout.engine())?, truncation(request, layout.engine())) {
+        match (self.prepare(request, layout.engine())?, Truncation::of(request, layout.engine())) {
             (Prepared::Text(draft), None) => self.cached_view(&draft, layout, namespace),
             (prepared, truncation) => {
-                let (ids, unknown_tokens) = self.ids(prepared, truncation)?;
+                let (ids, unknown_tokens) =
+                    ids(prepared, self.encoder(layout.engine()), truncation)?;
                 Ok(view_of_ids(&ids, unknown_tokens, layout, namespace))
             }
         }
@@ -208,13 +205,44 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-/// Servers of no known kind are taken for vLLM, whose rules are those of `transformers`.
-fn follows_vllm(engine: EngineKind) -> bool {
-    !matches!(engine, EngineKind::Sglang | EngineKind::LlamaCpp)
+/// The known ids, and an estimate of how many follow them.
+fn ids(
+    prepared: Prepared,
+    encoder: &Encoder,
+    truncation: Option<Truncation>,
+) -> Result<(Vec<u32>, usize), PromptError> {
+    let (mut ids, unknown_tokens) = match prepared {
+        Prepared::Ids { ids, unknown_tokens } => (ids, unknown_tokens),
+        Prepared::Text(draft) => {
+            let mut ids = opening(&draft, encoder).to_vec();
+            encoder.encode_into(&draft.text, &mut ids)?;
+            close(&draft, encoder, &mut ids)?;
+            if draft.tail.is_some() {
+                ids.pop();
+            }
+            (ids, draft.unknown_tokens)
+        }
+    };
+    if let Some(truncation) = truncation {
+        truncation.apply(&mut ids);
+    }
+    Ok((ids, unknown_tokens))
 }
 
-fn truncation(request: &Request<'_>, engine: EngineKind) -> Option<Truncation> {
-    Truncation::of(request).filter(|_| follows_vllm(engine))
+fn opening<'a>(draft: &Draft, encoder: &'a Encoder) -> &'a [u32] {
+    if draft.special_tokens { encoder.opening() } else { &[] }
+}
+
+/// Appends whatever follows the text of `draft`.
+fn close(draft: &Draft, encoder: &Encoder, ids: &mut Vec<u32>) -> Result<(), PromptError> {
+    if draft.special_tokens && draft.tail.is_none() {
+        ids.extend_from_slice(encoder.closing());
+    }
+    if let Some(continuation) = &draft.continuation {
+        encoder.encode_into(continuation, ids)?;
+        ids.extend_from_slice(encoder.closing());
+    }
+    Ok(())
 }
 
 fn fidelity(unknown_tokens: usize) -> Fidelity {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use serde_json::{Map, Value, json};
 
 use crate::config::{Config, DEFAULT_TEMPLATE};
-use crate::encoder::{Encoder, byte_char};
+use crate::encoder::{Encoders, byte_char};
 
 /// The model name that [`locate`](crate::locate) resolves to
 /// [`Tokenizer::builtin`](crate::Tokenizer::builtin), and that simulated engines serve.
@@ -27,11 +27,11 @@ pub(crate) fn config() -> Config {
     }
 }
 
-pub(crate) fn encoder() -> Arc<Encoder> {
-    static ENCODER: LazyLock<Arc<Encoder>> = LazyLock::new(|| {
-        Arc::new(Encoder::load(&tokenizer_json(), &config()).expect("the built-in one is valid"))
+pub(crate) fn encoders() -> Arc<Encoders> {
+    static ENCODERS: LazyLock<Arc<Encoders>> = LazyLock::new(|| {
+        Arc::new(Encoders::load(&tokenizer_json(), &config()).expect("the built-in one is valid"))
     });
-    Arc::clone(&ENCODER)
+    Arc::clone(&ENCODERS)
 }
 
 fn tokenizer_json() -> String {

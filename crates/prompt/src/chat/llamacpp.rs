@@ -3,40 +3,40 @@
 
 use minijinja::Value;
 
-use super::message::{Media, Message, Part, call_arguments, function_of, join, nullable, optional};
-use super::{Chat, variable};
+use super::Chat;
+use super::message::{Message, Part, call_arguments, function_of};
+use crate::PromptError;
 use crate::draft::Draft;
 use crate::encoder::Encoder;
-use crate::{PromptError, json};
+use crate::input::variable;
+use crate::json::{self, join, nullable, optional};
+use crate::media::Media;
 
 pub(super) fn draft(chat: &Chat<'_>, encoder: &Encoder) -> Result<Draft, PromptError> {
-    let request = chat.request;
-    let tools = request.value("tools")?.filter(Value::is_true);
-    let tools = tools.map(|tools| json::items(&tools).map(tool).collect::<Result<Value, _>>());
-    let tools = tools.transpose()?;
-    let template = chat.format.usual(tools.is_some())?;
+    let input = &chat.input;
+    let tools = input.tools.iter().flatten().map(tool).collect::<Result<Vec<_>, _>>()?;
+    let template = chat.format.for_tools(&tools)?;
 
     let mut messages = chat.messages(|role, sent| message(role, sent, &chat.media))?;
     // A closing assistant message is the start of the reply.
     let begun = messages.pop_if(|last| last.is("assistant"));
-    let generation_prompt =
-        begun.is_some() || request.flag("add_generation_prompt").unwrap_or(true);
-    let variables = json::members(&chat.arguments()?)
-        .chain(tools.map(|tools| variable("tools", tools)))
+    let generation_prompt = begun.is_some() || input.add_generation_prompt;
+    let variables = (input.arguments.iter().cloned())
+        .chain((!tools.is_empty()).then(|| variable("tools", tools)))
         .chain([variable("add_generation_prompt", generation_prompt)]);
     let mut text = chat.render(template, &messages, variables)?;
     text.extend(begun.as_ref().and_then(|begun| begun.content.as_str()));
 
-    // It adds the tokenizer's start token, unless the template has.
+    // llama.cpp adds the tokenizer's start token, unless the template has.
     let start =
         chat.format.special_tokens.iter().find(|(name, _)| name.as_str() == Some("bos_token"));
     let started = start.and_then(|(_, token)| token.as_str()).is_some_and(|t| text.starts_with(t));
     let special_tokens = !started && !encoder.opening().is_empty();
-    Ok(chat.cut_at_media(Draft { text, special_tokens, ..Draft::default() }))
+    Ok(Draft { text, special_tokens, ..Draft::default() })
 }
 
-fn tool(tool: Value) -> Result<Value, PromptError> {
-    let function = function_of(&tool, "tools")?;
+fn tool(tool: &Value) -> Result<Value, PromptError> {
+    let function = function_of(tool, "tools")?;
     let description = json::member(&function, "description").unwrap_or_else(|| "".into());
     let members = [
         nullable(&function, "name"),
@@ -53,7 +53,7 @@ fn wrapped<const N: usize>(function: [(&'static str, Value); N]) -> [(&'static s
 fn message(role: Value, sent: &Value, media: &Media) -> Result<Message, PromptError> {
     let texts = Part::all(json::member(sent, "content"))?.into_iter().map(|part| match part {
         Part::Text { text, .. } | Part::ToolReference(text) => text,
-        Part::Medium(_) => media.mark(),
+        Part::Medium { original, .. } => media.mark(&original),
     });
     let mut message = Message::new(role, join(&texts.collect::<Vec<_>>(), "\n"));
     if message.is("developer") {

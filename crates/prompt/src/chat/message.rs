@@ -1,17 +1,11 @@
 //! A message as a template sees it, and the pieces that every engine builds one from.
 
-use std::cell::Cell;
-
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use crate::{PromptError, json};
-
-/// Rendered in place of an image or a sound, to find where the known text ends.
-pub(super) const MEDIA_MARK: &str = "MEDIA7c41e9d0b35a";
-
-/// A JSON object in the making.
-pub(super) type Members = Vec<(&'static str, Value)>;
+use crate::PromptError;
+use crate::json::{self, Members, nullable, optional, text_part};
+use crate::media::Media;
 
 pub(super) struct Message {
     pub(super) role: Value,
@@ -44,25 +38,15 @@ impl Message {
     }
 }
 
-/// Counts a request's images and sounds.
-#[derive(Default)]
-pub(super) struct Media(Cell<usize>);
+/// The mark of the medium in `part`, and then the part that a template expects for its `modality`.
+pub(super) fn medium_parts(media: &Media, modality: &str, part: &Value) -> [Value; 2] {
+    [text_part(media.mark(part)), Value::from_pairs([("type", modality)])]
+}
 
-impl Media {
-    pub(super) fn count(&self) -> usize {
-        self.0.get()
-    }
-
-    /// Counts one, and gives the text that marks its place.
-    pub(super) fn mark(&self) -> Value {
-        self.0.set(self.0.get() + 1);
-        MEDIA_MARK.into()
-    }
-
-    /// Counts one, and gives its mark and the part that a template expects for it.
-    pub(super) fn parts(&self, modality: &str) -> [Value; 2] {
-        [text_part(self.mark()), Value::from_pairs([("type", modality)])]
-    }
+/// Whether a chat's `message` holds an image, audio or video.
+pub(crate) fn has_media(message: &Value) -> bool {
+    let parts = json::items(&json::member(message, "content").unwrap_or_default());
+    parts.filter_map(Part::of).any(|part| matches!(part, Part::Medium { .. }))
 }
 
 /// One part of a message's content.
@@ -70,7 +54,7 @@ pub(super) enum Part {
     /// Text, and the part that held it: a bare string or an object.
     Text { text: Value, original: Value },
     /// An image, audio or video.
-    Medium(&'static str),
+    Medium { modality: &'static str, original: Value },
     /// The name of a tool whose definition was held back.
     ToolReference(Value),
 }
@@ -102,7 +86,7 @@ impl Part {
             "text" | "input_text" | "output_text" | "reasoning" => "text",
             key @ ("refusal" | "thinking") => key,
             "tool_reference" => return json::member(&part, "name").map(Self::ToolReference),
-            other => return modality(other).map(Self::Medium),
+            other => return Some(Self::Medium { modality: modality(other)?, original: part }),
         };
         let text = json::member(&part, key).filter(|text| text.as_str().is_some())?;
         Some(Self::Text { text, original: part })
@@ -114,40 +98,9 @@ fn modality(kind: &str) -> Option<&'static str> {
     known.or((kind == "prompt_embeds").then_some("image"))
 }
 
-pub(super) fn text_part(text: Value) -> Value {
-    Value::from_pairs([("type", Value::from("text")), ("text", text)])
-}
-
-pub(super) fn tool_reference_part(name: Value) -> Value {
-    Value::from_pairs([("type", Value::from("tool_reference")), ("name", name)])
-}
-
-/// Joins strings, without copying a lone one.
-pub(super) fn join(texts: &[Value], separator: &str) -> Value {
-    match texts {
-        [text] => text.clone(),
-        _ => texts.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(separator).into(),
-    }
-}
-
 /// The arguments of a past tool call, if they are an object or the JSON text of one.
 pub(super) fn call_arguments(function: &Value) -> Option<Value> {
-    let arguments = json::member(function, "arguments")?;
-    let parsed = match arguments.as_str() {
-        Some(text) => json::parse(text).ok()?,
-        None => arguments,
-    };
-    (parsed.kind() == ValueKind::Map).then_some(parsed)
-}
-
-/// The member `key` of `object`, or null.
-pub(super) fn nullable(object: &Value, key: &'static str) -> (&'static str, Value) {
-    (key, json::member(object, key).into())
-}
-
-/// The member `key` of `object`, if it has one.
-pub(super) fn optional(object: &Value, key: &'static str) -> Option<(&'static str, Value)> {
-    Some((key, json::member(object, key)?))
+    json::object_in(&json::member(function, "arguments")?)
 }
 
 /// A tool as vLLM and SGLang both rebuild it, with its function's members put in order by `arrange`.

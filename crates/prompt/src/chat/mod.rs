@@ -1,6 +1,7 @@
-//! A chat request to text. Each engine reshapes the messages and tools in its own way before the
-//! template sees them, and has a module here.
+//! A chat to text. Each engine reshapes the messages and tools in its own way before the template
+//! sees them, and has a module here.
 
+mod facts;
 mod llamacpp;
 mod message;
 mod sglang;
@@ -9,37 +10,52 @@ mod vllm;
 use std::collections::BTreeMap;
 
 use minijinja::Value;
-use minijinja::value::ValueKind;
 use warmlane_core::EngineKind;
 
-use self::message::{MEDIA_MARK, Media, Message};
+use self::message::Message;
+pub(crate) use self::message::has_media;
 use crate::config::{Config, DEFAULT_TEMPLATE};
-use crate::draft::{BYTES_PER_TOKEN, Draft, TOKENS_PER_MEDIUM};
+use crate::draft::Draft;
 use crate::encoder::Encoder;
-use crate::template::{Author, Template};
+use crate::input::{ChatInput, TemplateFacts, Variables};
+use crate::media::Media;
+use crate::template::{Template, Workload};
 use crate::{PromptError, Request, json};
+
+/// The name of the template that serves requests with tools, if a model has one.
+const TOOL_TEMPLATE: &str = "tool_use";
+
+/// A template that does not compile fails only the requests that need it.
+type Compiled = Result<Template, PromptError>;
 
 /// A model's chat templates and the special tokens that they may name.
 pub(crate) struct ChatFormat {
-    /// One that does not compile fails only the requests that need it.
-    templates: BTreeMap<String, Result<Template, PromptError>>,
-    special_tokens: Vec<(Value, Value)>,
+    templates: BTreeMap<String, Compiled>,
+    /// The template of a vision model's processor, where it differs from the tokenizer's.
+    processor_template: Option<Compiled>,
+    special_tokens: Variables,
+    facts: Option<TemplateFacts>,
 }
 
 impl ChatFormat {
     pub(crate) fn new(config: Config) -> Self {
-        let Config { templates, special_tokens, .. } = config;
-        let compile = |(name, text): (_, String)| (name, Template::compile(&text, Author::Trusted));
-        Self {
+        let Config { templates, processor_template, special_tokens, .. } = config;
+        let compile = |(name, text): (_, String)| (name, Template::compile(&text));
+        let mut format = Self {
             templates: templates.into_iter().map(compile).collect(),
+            processor_template: processor_template.map(|text| Template::compile(&text)),
             special_tokens: special_tokens.into_iter().map(|(k, v)| (k.into(), v.into())).collect(),
-        }
+            facts: None,
+        };
+        format.facts = facts::learn(&format);
+        format
     }
 
     pub(crate) fn replace_template(&mut self, text: &str) {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        self.templates =
-            [(DEFAULT_TEMPLATE.to_owned(), Template::compile(text, Author::Trusted))].into();
+        self.templates = [(DEFAULT_TEMPLATE.to_owned(), Template::compile(text))].into();
+        self.processor_template = None;
+        self.facts = facts::learn(self);
     }
 
     pub(crate) fn check(&self) -> Result<(), PromptError> {
@@ -52,72 +68,46 @@ impl ChatFormat {
         engine: EngineKind,
         encoder: &Encoder,
     ) -> Result<Draft, PromptError> {
-        let messages = request.value("messages")?.filter(|list| list.kind() == ValueKind::Seq);
-        let messages = messages.filter(Value::is_true);
         let chat = Chat {
             request,
             format: self,
-            messages: messages
-                .ok_or(PromptError::invalid("messages", "must list some messages"))?,
-            media: Media::default(),
+            input: ChatInput::of(request, engine, self.facts)?,
+            media: Media::new(request, engine)?,
         };
-        match engine {
+        let draft = match engine {
             EngineKind::Sglang => sglang::draft(&chat),
             EngineKind::LlamaCpp => llamacpp::draft(&chat, encoder),
             _ => vllm::draft(&chat),
-        }
+        }?;
+        Ok(chat.media.split(draft))
     }
 
     fn named(&self, name: &str) -> Result<&Template, PromptError> {
         self.templates.get(name).ok_or(PromptError::NoTemplate)?.as_ref().map_err(Clone::clone)
     }
 
-    fn usual(&self, has_tools: bool) -> Result<&Template, PromptError> {
-        let for_tools = has_tools && self.templates.contains_key("tool_use");
-        self.named(if for_tools { "tool_use" } else { DEFAULT_TEMPLATE })
-    }
-}
-
-/// One request on its way to text.
-struct Chat<'a> {
-    request: &'a Request<'a>,
-    format: &'a ChatFormat,
-    messages: Value,
-    media: Media,
-}
-
-impl Chat<'_> {
-    /// Runs `work` with the template that the request names or brings as `own`, or else the model's.
-    fn with_template<T>(
-        &self,
-        own: Option<Value>,
-        has_tools: bool,
-        work: impl FnOnce(&Template) -> Result<T, PromptError>,
-    ) -> Result<T, PromptError> {
-        match own.as_ref().and_then(Value::as_str).filter(|own| !own.is_empty()) {
-            None => work(self.format.usual(has_tools)?),
-            Some(name) if self.format.templates.contains_key(name) => {
-                work(self.format.named(name)?)
-            }
-            Some(text) => work(&Template::compile(text, Author::Client)?),
+    /// The template that a request's `chat_template` names, if it has that field.
+    fn chosen(&self, choice: Option<Value>) -> Result<Option<&Template>, PromptError> {
+        match choice.as_ref().and_then(Value::as_str) {
+            None | Some("") => Ok(None),
+            Some(name) if self.templates.contains_key(name) => self.named(name).map(Some),
+            Some(_) => Err(PromptError::OwnTemplate),
         }
     }
 
-    /// Each message, reshaped by an engine's `rule`.
-    fn messages(
-        &self,
-        rule: impl Fn(Value, &Value) -> Result<Message, PromptError>,
-    ) -> Result<Vec<Message>, PromptError> {
-        let reshape = |message| {
-            let role = json::member(&message, "role").filter(|role| role.as_str().is_some());
-            rule(role.ok_or(PromptError::invalid("messages", "has one without a role"))?, &message)
-        };
-        json::items(&self.messages).map(reshape).collect()
+    /// The tokenizer's template for a request that offers `tools`.
+    fn for_tools(&self, tools: &[Value]) -> Result<&Template, PromptError> {
+        let is_special = !tools.is_empty() && self.templates.contains_key(TOOL_TEMPLATE);
+        self.named(if is_special { TOOL_TEMPLATE } else { DEFAULT_TEMPLATE })
     }
 
-    /// The request's `chat_template_kwargs`.
-    fn arguments(&self) -> Result<Value, PromptError> {
-        Ok(self.request.value("chat_template_kwargs")?.unwrap_or_default())
+    /// vLLM takes even an empty list for tools, and without tools prefers the processor's template.
+    fn for_vllm(&self, tools: Option<&[Value]>) -> Result<&Template, PromptError> {
+        match (tools, &self.processor_template) {
+            (None, Some(template)) => template.as_ref().map_err(Clone::clone),
+            (Some(_), _) if self.templates.contains_key(TOOL_TEMPLATE) => self.named(TOOL_TEMPLATE),
+            _ => self.named(DEFAULT_TEMPLATE),
+        }
     }
 
     /// Renders `messages` with `variables`, of which the later ones win.
@@ -126,27 +116,43 @@ impl Chat<'_> {
         template: &Template,
         messages: &[Message],
         variables: impl IntoIterator<Item = (Value, Value)>,
+        request_bytes: usize,
     ) -> Result<String, PromptError> {
+        let workload = Workload { bytes: request_bytes, messages: messages.len() };
         let absent = ["tools", "documents"].map(|name| (name.into(), ().into()));
         let messages = ("messages".into(), messages.iter().map(Message::to_value).collect());
-        let context = self.format.special_tokens.iter().cloned().chain(absent);
-        let context = Value::from_pairs(context.chain(variables).chain([messages]));
-        template.render(context, self.request.bytes())
-    }
-
-    /// Ends `draft` where its first image or sound would be, and estimates the rest.
-    fn cut_at_media(&self, mut draft: Draft) -> Draft {
-        if self.media.count() > 0 {
-            let known = draft.text.find(MEDIA_MARK).unwrap_or(draft.text.len());
-            let rest = draft.text.len() - known + draft.continuation.take().map_or(0, |c| c.len());
-            draft.text.truncate(known);
-            draft.cut = true;
-            draft.unknown_tokens = rest / BYTES_PER_TOKEN + self.media.count() * TOKENS_PER_MEDIUM;
-        }
-        draft
+        let context = self.special_tokens.iter().cloned().chain(absent);
+        template.render(Value::from_pairs(context.chain(variables).chain([messages])), workload)
     }
 }
 
-fn variable(name: &str, value: impl Into<Value>) -> (Value, Value) {
-    (name.into(), value.into())
+/// One request on its way to text.
+struct Chat<'a> {
+    request: &'a Request<'a>,
+    format: &'a ChatFormat,
+    input: ChatInput,
+    media: Media,
+}
+
+impl Chat<'_> {
+    /// Each message, reshaped by an engine's `rule`.
+    fn messages(
+        &self,
+        rule: impl Fn(Value, &Value) -> Result<Message, PromptError>,
+    ) -> Result<Vec<Message>, PromptError> {
+        let reshape = |message| {
+            let role = json::member(message, "role").filter(|role| role.as_str().is_some());
+            rule(role.ok_or(PromptError::invalid("messages", "has one without a role"))?, message)
+        };
+        self.input.messages.iter().map(reshape).collect()
+    }
+
+    fn render(
+        &self,
+        template: &Template,
+        messages: &[Message],
+        variables: impl IntoIterator<Item = (Value, Value)>,
+    ) -> Result<String, PromptError> {
+        self.format.render(template, messages, variables, self.request.bytes())
+    }
 }

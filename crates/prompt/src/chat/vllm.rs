@@ -2,76 +2,59 @@
 
 use minijinja::Value;
 
-use super::message::{
-    Media, Message, Part, call_arguments, function_of, join, rebuilt_tool, text_part,
-    tool_reference_part,
-};
-use super::{Chat, variable};
+use super::Chat;
+use super::message::{Message, Part, call_arguments, function_of, medium_parts, rebuilt_tool};
 use crate::draft::Draft;
+use crate::input::{Variables, after_billing_line, variable};
+use crate::json::{self, join, text_part, tool_reference_part};
+use crate::media::Media;
 use crate::template::{Template, is_space};
-use crate::{PromptError, json};
+use crate::{PromptError, RequestKind};
 
 /// `transformers` appends this to the final message, and cuts the rendered text where it shows.
 const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
-
-/// One client opens its system prompt with such a line, which changes on every request.
-const BILLING_LINE: &str = "x-anthropic-billing-header";
 
 /// The keys of a text part that vLLM does not pass on as they are.
 const KNOWN_PART_KEYS: [&str; 6] = ["type", "text", "refusal", "thinking", "closed", "uuid"];
 
 pub(super) fn draft(chat: &Chat<'_>) -> Result<Draft, PromptError> {
-    let request = chat.request;
-    let tools = request.value("tools")?.map(|tools| {
-        json::items(&tools).map(|tool| rebuilt_tool(&tool, |_, _| {})).collect::<Result<Value, _>>()
-    });
-    let tools = tools.transpose()?;
-    let has_tools = tools.is_some();
-    let variables = variables(chat, tools)?;
-    let text = chat.with_template(request.value("chat_template")?, has_tools, |template| {
-        let messages = messages(chat, template)?;
-        match request.flag("continue_final_message") {
-            Some(true) => render_unfinished(chat, template, messages, variables),
-            _ => chat.render(template, &messages, variables),
-        }
-    })?;
-    let special_tokens = request.flag("add_special_tokens").unwrap_or(false);
-    Ok(chat.cut_at_media(Draft { text, special_tokens, ..Draft::default() }))
-}
-
-fn variables(chat: &Chat<'_>, tools: Option<Value>) -> Result<Vec<(Value, Value)>, PromptError> {
-    let request = chat.request;
-    let arguments = chat.arguments()?;
-    let effort = request.value("reasoning_effort")?;
-    let mut variables = Vec::from_iter(tools.map(|tools| variable("tools", tools)));
-    if let Some(effort) = &effort
-        && !json::members(&arguments).any(|(name, _)| name.as_str() == Some("enable_thinking"))
-    {
-        variables.push(variable("enable_thinking", effort.as_str() != Some("none")));
+    let input = &chat.input;
+    let mut variables = Variables::new();
+    if let Some(tools) = &input.tools {
+        let tools = tools.iter().map(|tool| rebuilt_tool(tool, |_, _| {}));
+        variables.push(variable("tools", tools.collect::<Result<Value, _>>()?));
     }
-    let is_set = |value: &Value| !value.is_none() && value.as_str() != Some("auto");
-    variables.extend(json::members(&arguments).filter(|(_, value)| is_set(value)));
-    variables.extend(effort.map(|effort| variable("reasoning_effort", effort)));
-    variables.extend(request.value("documents")?.map(|list| variable("documents", list)));
-    let generation_prompt = request.flag("add_generation_prompt").unwrap_or(true);
-    variables.push(variable("add_generation_prompt", generation_prompt));
-    Ok(variables)
+    variables.extend(input.arguments.iter().cloned());
+    variables.push(variable("add_generation_prompt", input.add_generation_prompt));
+
+    let choice = input.template.clone().or_else(|| input.argument("chat_template"));
+    let template = match chat.format.chosen(choice)? {
+        Some(template) => template,
+        None => chat.format.for_vllm(input.tools.as_deref())?,
+    };
+    let messages = messages(chat, template)?;
+    let text = if input.continue_final_message {
+        render_unfinished(chat, template, messages, variables)?
+    } else {
+        chat.render(template, &messages, variables)?
+    };
+    Ok(Draft { text, special_tokens: input.add_special_tokens, ..Draft::default() })
 }
 
 fn messages(chat: &Chat<'_>, template: &Template) -> Result<Vec<Message>, PromptError> {
-    let as_parts = template.shape.parts_for_vllm;
-    let messages = chat.messages(|role, sent| message(role, sent, as_parts, &chat.media))?;
+    let messages = chat.messages(|role, sent| message(chat, template, role, sent))?;
     let unknown_role =
         !template.shape.knows_developer && messages.iter().any(|m| m.is("developer"));
     Ok(if unknown_role { with_developer_as_system(messages) } else { messages })
 }
 
 fn message(
+    chat: &Chat<'_>,
+    template: &Template,
     role: Value,
     sent: &Value,
-    as_parts: bool,
-    media: &Media,
 ) -> Result<Message, PromptError> {
+    let as_parts = template.shape.parts_for_vllm;
     let mut message = Message::new(role, ());
     let mut parts = Part::all(json::member(sent, "content"))?;
     if message.is("system") {
@@ -79,15 +62,19 @@ fn message(
     }
     let is_text = |part: &Part| matches!(part, Part::Text { .. });
     message.content = if as_parts && !(message.is("tool") && parts.iter().all(is_text)) {
-        listed(parts, media)
+        listed(parts, &chat.media)
     } else {
-        joined(parts, media, as_parts)
+        if !as_parts {
+            parts.retain(|part| !matches!(part, Part::Text { text, .. } if !text.is_true()));
+        }
+        joined(parts, &chat.media)
     };
 
     let member = |key| json::member(sent, key);
     if message.is("assistant") {
         let calls = member("tool_calls").filter(Value::is_true);
-        let calls = calls.map(|calls| json::items(&calls).map(|call| tool_call(&call)).collect());
+        let rebuild = |call| tool_call(&call, chat.request.kind());
+        let calls = calls.map(|calls| json::items(&calls).map(rebuild).collect());
         message.add("tool_calls", calls.transpose()?);
         let reasoning = member("reasoning").or_else(|| member("reasoning_content"));
         message.add("reasoning", reasoning.clone());
@@ -104,13 +91,11 @@ fn message(
     Ok(message)
 }
 
-/// Says whether anything is left of `part`.
+/// Takes the billing line out of `part`, and says whether anything is left.
 fn strip_billing_line(part: &mut Part) -> bool {
     let Part::Text { text, .. } = part else { return true };
-    let Some(line) = text.as_str().filter(|text| text.starts_with(BILLING_LINE)) else {
-        return true;
-    };
-    *text = line.split_once('\n').map_or("", |(_, rest)| rest).into();
+    let Some(rest) = text.as_str().and_then(after_billing_line) else { return true };
+    *text = rest.into();
     text.is_true()
 }
 
@@ -125,7 +110,9 @@ fn listed(parts: Vec<Part>, media: &Media) -> Value {
                 });
                 list.push(Value::from_pairs(known.into_iter().chain(extra)));
             }
-            Part::Medium(modality) => list.extend(media.parts(modality)),
+            Part::Medium { modality, original } => {
+                list.extend(medium_parts(media, modality, &original))
+            }
             Part::ToolReference(name) => list.push(tool_reference_part(name)),
         }
     }
@@ -133,21 +120,21 @@ fn listed(parts: Vec<Part>, media: &Media) -> Value {
 }
 
 /// The placeholders of media go before all of a message's text.
-fn joined(parts: Vec<Part>, media: &Media, keep_empty: bool) -> Value {
+fn joined(parts: Vec<Part>, media: &Media) -> Value {
     let (mut marks, mut texts) = (Vec::new(), Vec::new());
     for part in parts {
         match part {
             Part::Text { text, .. } | Part::ToolReference(text) => texts.push(text),
-            Part::Medium(_) => marks.push(media.mark()),
+            Part::Medium { original, .. } => marks.push(media.mark(&original)),
         }
     }
-    texts.retain(|text| keep_empty || text.is_true());
     texts.splice(..0, marks);
     join(&texts, "\n")
 }
 
-/// Validation puts the keys that it knows first, in the order of the OpenAI client's types.
-fn tool_call(call: &Value) -> Result<Value, PromptError> {
+/// Validation puts the keys that it knows first, in the order of the OpenAI client's types. The
+/// chat that vLLM makes of a Responses request is not validated, so there the name stays first.
+fn tool_call(call: &Value, kind: RequestKind) -> Result<Value, PromptError> {
     let reordered = |object: &Value, first: Vec<(Value, Value)>| {
         let is_other = |key: &Value| first.iter().all(|(known, _)| known != key);
         let others: Vec<_> = json::members(object).filter(|(key, _)| is_other(key)).collect();
@@ -155,8 +142,11 @@ fn tool_call(call: &Value) -> Result<Value, PromptError> {
     };
     let kept = |object, key| json::member(object, key).map(|value| variable(key, value));
     let function = function_of(call, "messages")?;
-    let arguments = call_arguments(&function).unwrap_or_else(|| Value::from_pairs::<_, (), ()>([]));
-    let first = [Some(variable("arguments", arguments)), kept(&function, "name")];
+    let arguments = call_arguments(&function).unwrap_or_else(json::empty_object);
+    let mut first = [Some(variable("arguments", arguments)), kept(&function, "name")];
+    if kind == RequestKind::Responses {
+        first.reverse();
+    }
     let rebuilt = reordered(&function, first.into_iter().flatten().collect());
     let first = [kept(call, "id"), Some(variable("function", rebuilt)), kept(call, "type")];
     Ok(reordered(call, first.into_iter().flatten().collect()))
@@ -190,7 +180,7 @@ fn render_unfinished(
     chat: &Chat<'_>,
     template: &Template,
     mut messages: Vec<Message>,
-    variables: Vec<(Value, Value)>,
+    variables: Variables,
 ) -> Result<String, PromptError> {
     let nothing = || PromptError::invalid("continue_final_message", "has no text to continue");
     let marked = |text: &Value| Value::from(format!("{text}{CONTINUE_MARK}"));

@@ -6,16 +6,25 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 use tokenizers::Result;
 
+use super::Splitting;
 use super::gaps::Gaps;
 use crate::config::{Class, Config};
 
 type RawObject<'a> = BTreeMap<String, &'a RawValue>;
 
-/// The rewritten file, and the bytes that had to be added to its vocabulary.
+pub(super) struct Upgraded {
+    pub(super) json: String,
+    /// The bytes that had to be added to the vocabulary.
+    pub(super) gaps: Option<Gaps>,
+    /// Whether the class replaced the file's pre-tokenizer with one of another type.
+    pub(super) changed_splitting: bool,
+}
+
+/// Rewrites the text of a `tokenizer.json`.
 ///
 /// The vocabulary and the merges pass through as text. As a tree of values they would take ten
 /// times the memory, which the allocator then tends to keep.
-pub(super) fn upgrade(json: &str, config: &Config) -> Result<(String, Option<Gaps>)> {
+pub(super) fn upgrade(json: &str, config: &Config, splitting: Splitting) -> Result<Upgraded> {
     let mut root: RawObject<'_> = serde_json::from_str(json)?;
     let model = root.remove("model").ok_or("it has no `model`")?;
     let mut model: RawObject<'_> = serde_json::from_str(model.get())?;
@@ -23,11 +32,22 @@ pub(super) fn upgrade(json: &str, config: &Config) -> Result<(String, Option<Gap
     let merges = model.remove("merges");
 
     let (mut root, mut model) = (parsed(root)?, parsed(model)?);
-    let kind = if merges.is_some() { "BPE" } else { "Unigram" };
+    // Old files do not name their kind of model.
+    let kind = match (merges, vocab.starts_with('[')) {
+        (Some(_), _) => "BPE",
+        (None, true) => "Unigram",
+        (None, false) if model.contains_key("continuing_subword_prefix") => "WordPiece",
+        (None, false) => "WordLevel",
+    };
     model.entry("type").or_insert(kind.into());
-    if let Some(splitting) = splitting_of_class(config.class, &model) {
+    let mut changed_splitting = false;
+    if splitting == Splitting::ByClass
+        && let Some(of_class) = splitting_of_class(config.class, &model)
+    {
+        let kind_in_file = root.get("pre_tokenizer").and_then(|of_file| of_file.get("type"));
+        changed_splitting = kind_in_file.is_some_and(|kind| *kind != of_class["type"]);
         root.remove("normalizer");
-        root.insert("pre_tokenizer".into(), splitting);
+        root.insert("pre_tokenizer".into(), of_class);
     }
     root.insert("model".into(), model.into());
     // Engines neither pad nor truncate, whatever the file was trained with.
@@ -38,9 +58,10 @@ pub(super) fn upgrade(json: &str, config: &Config) -> Result<(String, Option<Gap
     let mut root = Value::Object(root);
     tokenizers::canonicalize_value(&mut root)?;
     let model = root.as_object_mut().and_then(|root| root.remove("model")).unwrap_or_default();
-    let gaps = match model["byte_level"] == true {
-        true => Gaps::find(vocab, model["unk_token"].as_str())?,
-        false => None,
+    let gaps = if model["byte_level"] == true {
+        Gaps::find(vocab, model["unk_token"].as_str())?
+    } else {
+        None
     };
 
     let mut out = String::with_capacity(json.len() + json.len() / 4);
@@ -57,7 +78,7 @@ pub(super) fn upgrade(json: &str, config: &Config) -> Result<(String, Option<Gap
         write_merges(merges.get(), &mut out)?;
     }
     out += "}}";
-    Ok((out, gaps))
+    Ok(Upgraded { json: out, gaps, changed_splitting })
 }
 
 fn splitting_of_class(class: Option<Class>, model: &Map<String, Value>) -> Option<Value> {

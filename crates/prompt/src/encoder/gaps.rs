@@ -27,6 +27,7 @@ pub(crate) fn byte_char(byte: u8) -> char {
 #[derive(Deserialize, PartialEq, Eq, Hash)]
 struct Token<'a>(#[serde(borrow)] Cow<'a, str>);
 
+#[derive(Clone)]
 pub(super) struct Gaps {
     bytes: Vec<u8>,
     /// The id of the first of them. Added tokens past the vocabulary are pushed up behind them.

@@ -5,11 +5,13 @@ mod gaps;
 
 use std::iter;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use tokenizers::pipeline::{
     EncodeOptions, PipelinePatternMatcher, PipelineToken, PipelineTokenizer,
 };
 
+use self::file::Upgraded;
 use self::gaps::Gaps;
 use crate::config::Config;
 use crate::files::TOKENIZER;
@@ -22,8 +24,54 @@ const MAX_PIECE_BYTES: usize = 8 << 20;
 /// A word is merged whole, with some 45 bytes of state for each of its own.
 const MAX_WORD_BYTES: usize = 512 << 10;
 
+/// What decides how a text is split into words.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Splitting {
+    /// The `tokenizer_class` where it has rules of its own, as in `transformers` 5.
+    ByClass,
+    /// `tokenizer.json` alone.
+    ByFile,
+}
+
+/// A model's tokenizer as `transformers` sets it up, and as SGLang then changes it. The two share
+/// their vocabulary unless they split words differently.
+pub(crate) struct Encoders {
+    pub(crate) usual: Encoder,
+    pub(crate) sglang: Encoder,
+}
+
+impl Encoders {
+    /// Builds the tokenizers that the text of a `tokenizer.json` describes.
+    pub(crate) fn load(json: &str, config: &Config) -> Result<Self, LoadError> {
+        let upgrade = |splitting| file::upgrade(json, config, splitting).map_err(unusable);
+        let by_class = upgrade(Splitting::ByClass)?;
+        let sglang_restores_splitting = by_class.changed_splitting;
+        let usual = Encoder::build(by_class, Splitting::ByClass)?;
+        let mut sglang = if sglang_restores_splitting {
+            Encoder::build(upgrade(Splitting::ByFile)?, Splitting::ByFile)?
+        } else {
+            usual.clone()
+        };
+        let mut bos = Vec::new();
+        if config.sglang_adds_bos
+            && let Some(text) = config.special_tokens.get("bos_token")
+            && sglang.encode_into(text, &mut bos).is_ok()
+        {
+            sglang.opening = bos;
+            sglang.closing.clear();
+        }
+        Ok(Self { usual, sglang })
+    }
+}
+
+fn unusable(problem: tokenizers::Error) -> LoadError {
+    LoadError::content(TOKENIZER, problem)
+}
+
+#[derive(Clone)]
 pub(crate) struct Encoder {
-    pipeline: PipelineTokenizer,
+    pipeline: Arc<PipelineTokenizer>,
+    splitting: Splitting,
     gaps: Option<Gaps>,
     opening: Vec<u32>,
     closing: Vec<u32>,
@@ -32,10 +80,10 @@ pub(crate) struct Encoder {
 }
 
 impl Encoder {
-    /// Builds the tokenizer that the text of a `tokenizer.json` describes.
-    pub(crate) fn load(json: &str, config: &Config) -> Result<Self, LoadError> {
-        let unusable = |problem| LoadError::content(TOKENIZER, problem);
-        let (json, gaps) = file::upgrade(json, config).map_err(unusable)?;
+    fn build(
+        Upgraded { json, gaps, .. }: Upgraded,
+        splitting: Splitting,
+    ) -> Result<Self, LoadError> {
         let pipeline = catch_unwind(|| tokenizers::from_json(&json))
             .unwrap_or_else(|_| Err("its parts contradict each other".into()))
             .map_err(unusable)?;
@@ -44,7 +92,12 @@ impl Encoder {
         let (opening, closing) = (ids(&marks.prefix), ids(&marks.suffix));
         let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
         let can_cut = added.values().all(|token| token.normalized || !token.single_word);
-        Ok(Self { pipeline, gaps, opening, closing, can_cut })
+        Ok(Self { pipeline: Arc::new(pipeline), splitting, gaps, opening, closing, can_cut })
+    }
+
+    /// Tells a model's two encoders apart, if they give different ids.
+    pub(crate) fn splitting(&self) -> Splitting {
+        self.splitting
     }
 
     /// The ids that go before a text when special tokens are asked for.

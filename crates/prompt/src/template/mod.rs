@@ -1,34 +1,32 @@
 //! Chat templates, run as `transformers` runs them, within bounds.
 
 mod builtins;
-mod guard;
 mod python;
 mod shape;
 mod source;
 
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::{io, thread};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value, machinery};
 
-pub(crate) use self::python::is_space;
+pub(crate) use self::python::{is_space, to_json, to_python};
 pub(crate) use self::shape::Shape;
+use self::source::Adapted;
 use crate::PromptError;
 
 const NAME: &str = "chat";
 
-/// A unit of fuel pays for one instruction or 64 bytes of data. A render gets this much, and one
-/// more for each byte of the request up to the maximum.
+/// A unit of fuel pays for one instruction or 64 bytes of data. Any render gets this much.
 const BASE_FUEL: u64 = 500_000;
-const MAX_FUEL: u64 = 16_000_000;
-const MAX_CLIENT_FUEL: u64 = 2_000_000;
-
-/// Three times the longest template in common use.
-const MAX_CLIENT_TEMPLATE_BYTES: usize = 64 << 10;
-
-/// The parser recurses over chains such as `elif`. Only the pages that it touches become resident.
-const COMPILER_STACK_BYTES: usize = 128 << 20;
+const FUEL_PER_REQUEST_BYTE: u64 = 1;
+/// The most elaborate public templates spend a few hundred instructions on a message.
+const FUEL_PER_MESSAGE: u64 = 2_000;
+/// Some templates look through all later or earlier messages from each one.
+const FUEL_PER_PAIR_OF_MESSAGES: u64 = 16;
+/// Enough for such a template on the 4,000 messages of a 2,000-step agent run.
+const MAX_FUEL: u64 = 160_000_000;
 
 /// The rendered prompt may be this long, plus a multiple of the request: `tojson` can indent.
 const BASE_OUTPUT_BYTES: usize = 1 << 20;
@@ -39,60 +37,70 @@ const RECURSION_LIMIT: usize = 120;
 
 pub(crate) struct Template {
     environment: Environment<'static>,
-    max_fuel: u64,
     pub(crate) shape: Shape,
+    /// Whether it has tags that only `transformers` knows.
+    needs_extensions: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Author {
-    /// The model's makers or the operator.
-    Trusted,
-    Client,
+/// The size of the request behind a render, which sets the render's bounds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Workload {
+    pub(crate) bytes: usize,
+    pub(crate) messages: usize,
+}
+
+impl Workload {
+    fn fuel(self) -> u64 {
+        let messages = self.messages as u64;
+        let per_message = FUEL_PER_MESSAGE + messages / 2 * FUEL_PER_PAIR_OF_MESSAGES;
+        let for_bytes = (self.bytes as u64).saturating_mul(FUEL_PER_REQUEST_BYTE);
+        let for_messages = messages.saturating_mul(per_message);
+        BASE_FUEL.saturating_add(for_bytes).saturating_add(for_messages).min(MAX_FUEL)
+    }
 }
 
 impl Template {
-    pub(crate) fn compile(text: &str, author: Author) -> Result<Self, PromptError> {
-        if author == Author::Client && text.len() > MAX_CLIENT_TEMPLATE_BYTES {
-            return Err(PromptError::invalid("chat_template", "is longer than 64 KiB"));
-        }
-        let compile = || contained(|| Self::compile_here(text, author));
-        thread::scope(|scope| {
-            let compiler = thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
-            compiler.spawn_scoped(scope, compile).ok()?.join().ok()
-        })
-        .unwrap_or_else(|| Err(PromptError::Template("no thread could compile it".into())))
+    pub(crate) fn compile(text: &str) -> Result<Self, PromptError> {
+        contained(|| Self::try_compile(text))
     }
 
-    fn compile_here(text: &str, author: Author) -> Result<Self, minijinja::Error> {
+    fn try_compile(text: &str) -> Result<Self, minijinja::Error> {
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
-        let text = source::adapt(text, &syntax)?;
+        let Adapted { text, has_generation_block } = source::adapt(text, &syntax)?;
         let tree = machinery::parse(&text, NAME, syntax.clone())?;
+        let shape = Shape::of(&text, &tree, &syntax);
         let mut environment = builtins::environment();
         environment.set_syntax(syntax);
         environment.set_recursion_limit(RECURSION_LIMIT);
-        let (source, max_fuel) = match author {
-            Author::Trusted => (text.clone(), MAX_FUEL),
-            Author::Client => {
-                guard::install(&mut environment);
-                (guard::rewrite(&tree), MAX_CLIENT_FUEL)
-            }
-        };
-        environment.add_template_owned(NAME, source)?;
-        Ok(Self { environment, max_fuel, shape: Shape::of(&text, &tree) })
+        environment.add_template_owned(NAME, text.clone())?;
+        Ok(Self { environment, shape, needs_extensions: has_generation_block })
     }
 
-    /// Renders with the variables in `context`, which came from a request of `request_bytes`.
-    pub(crate) fn render(
-        &self,
-        context: Value,
-        request_bytes: usize,
-    ) -> Result<String, PromptError> {
+    /// Renders with the variables in `context`.
+    pub(crate) fn render(&self, context: Value, workload: Workload) -> Result<String, PromptError> {
+        Self::render_in(self.environment.clone(), context, workload)
+    }
+
+    /// Renders without what `transformers` adds to Jinja, as the engines do to try a template.
+    pub(crate) fn render_in_plain_jinja(&self, context: Value) -> Result<String, PromptError> {
+        if self.needs_extensions {
+            return Err(PromptError::Template("plain Jinja has no `generation` block".into()));
+        }
         let mut environment = self.environment.clone();
-        environment
-            .set_fuel(Some(BASE_FUEL.saturating_add(request_bytes as u64).min(self.max_fuel)));
-        let limit = request_bytes.saturating_mul(OUTPUT_PER_REQUEST_BYTE);
+        environment.remove_global("raise_exception");
+        environment.remove_global("strftime_now");
+        Self::render_in(environment, context, Workload::default())
+    }
+
+    fn render_in(
+        mut environment: Environment<'static>,
+        context: Value,
+        workload: Workload,
+    ) -> Result<String, PromptError> {
+        environment.set_fuel(Some(workload.fuel()));
+        let limit = workload.bytes.saturating_mul(OUTPUT_PER_REQUEST_BYTE);
         let mut output = Output {
-            bytes: Vec::with_capacity(request_bytes + 512),
+            bytes: Vec::with_capacity(workload.bytes + 512),
             limit: limit.saturating_add(BASE_OUTPUT_BYTES),
         };
         contained(|| {

@@ -6,7 +6,7 @@ use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, State, Value};
 
 /// Deeper than any request can be.
-pub(super) const MAX_DEPTH: usize = 160;
+const MAX_DEPTH: usize = 160;
 
 /// Python's `str.isspace`, which also counts the four ASCII separators.
 pub(crate) fn is_space(c: char) -> bool {
@@ -24,19 +24,45 @@ pub(super) struct JsonStyle {
 
 /// `json.dumps(value)`.
 pub(super) fn dumps(state: &State, value: &Value, style: &JsonStyle) -> Result<String, Error> {
-    Speller { state, json: Some(style), out: String::new() }.finish(value)
+    Speller { state: Some(state), json: Some(style), out: String::new() }.finish(value)
 }
 
 /// `str(value)`.
 pub(super) fn str(state: &State, value: &Value) -> Result<String, Error> {
     match value.kind() {
         ValueKind::String | ValueKind::Undefined => Ok(value.to_string()),
-        _ => Speller { state, json: None, out: String::new() }.finish(value),
+        _ => Speller { state: Some(state), json: None, out: String::new() }.finish(value),
+    }
+}
+
+/// Compact JSON for a value from a request, with its keys in order and Python's `NaN`.
+pub(crate) fn to_json(value: &Value) -> String {
+    let style = JsonStyle {
+        ascii: false,
+        indent: None,
+        between_items: ",".into(),
+        after_key: ":".into(),
+        sorted: false,
+    };
+    // A request holds only JSON, and less deep than `MAX_DEPTH`, so this cannot fail.
+    Speller { state: None, json: Some(&style), out: String::new() }
+        .finish(value)
+        .unwrap_or_default()
+}
+
+/// `str(value)` for a value from a request.
+pub(crate) fn to_python(value: &Value) -> String {
+    match value.kind() {
+        ValueKind::String | ValueKind::Undefined => value.to_string(),
+        _ => Speller { state: None, json: None, out: String::new() }
+            .finish(value)
+            .unwrap_or_default(),
     }
 }
 
 struct Speller<'a, 'template, 'env> {
-    state: &'a State<'template, 'env>,
+    /// The render that pays for the work, if this is part of one.
+    state: Option<&'a State<'template, 'env>>,
     /// Without a style it writes Python's `repr`.
     json: Option<&'a JsonStyle>,
     out: String,
@@ -48,12 +74,16 @@ impl Speller<'_, '_, '_> {
         Ok(self.out)
     }
 
+    fn charge(&self, fuel: u64) -> Result<(), Error> {
+        self.state.map_or(Ok(()), |state| state.consume_fuel(fuel))
+    }
+
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_DEPTH {
             return Err(Error::new(ErrorKind::InvalidOperation, "a value is nested too deeply"));
         }
         let text = value.as_str();
-        self.state.consume_fuel(1 + text.map_or(0, str::len) as u64 / 16)?;
+        self.charge(1 + text.map_or(0, str::len) as u64 / 16)?;
         match (value.kind(), self.json) {
             (ValueKind::String, Some(style)) => {
                 json_string(text.unwrap_or_default(), style.ascii, &mut self.out);
@@ -129,7 +159,7 @@ impl Speller<'_, '_, '_> {
 
     /// The template chooses the padding, so it pays before any is written.
     fn pad(&mut self, text: &str, times: usize) -> Result<(), Error> {
-        self.state.consume_fuel((text.len() * times) as u64 / 16)?;
+        self.charge((text.len() * times) as u64 / 16)?;
         self.out.extend(std::iter::repeat_n(text, times));
         Ok(())
     }
@@ -188,8 +218,9 @@ fn repr_string(text: &str, out: &mut String) {
 /// Rust's debug output spares the same categories of Unicode as Python's, but for a combining mark
 /// that opens a string.
 fn is_printable(c: char) -> bool {
-    match c.is_ascii() {
-        true => !c.is_ascii_control(),
-        false => String::from_iter([' ', c]).escape_debug().nth(1) == Some(c),
+    if c.is_ascii() {
+        !c.is_ascii_control()
+    } else {
+        String::from_iter([' ', c]).escape_debug().nth(1) == Some(c)
     }
 }

@@ -4,6 +4,8 @@
 use std::collections::BTreeSet;
 
 use minijinja::machinery::ast::{Call, CallArg, Expr, ForLoop, Macro, Set, Stmt};
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -12,10 +14,15 @@ pub(crate) struct Shape {
     /// SGLang goes by a few customary names.
     pub(crate) parts_for_sglang: bool,
     pub(crate) knows_developer: bool,
+    pub(crate) reads_reasoning_content: bool,
+    /// The variable that turns thinking on and off, known by the default that the template gives it.
+    pub(crate) thinking_switch: Option<&'static str>,
 }
 
 impl Shape {
-    pub(super) fn of(text: &str, root: &Stmt<'_>) -> Self {
+    pub(super) fn of(text: &str, root: &Stmt<'_>, syntax: &SyntaxConfig) -> Self {
+        let tokens = tokenize(text, false, syntax.clone()).map_while(Result::ok);
+        let tokens: Vec<_> = tokens.map(|(token, _)| token).collect();
         let mut outline = Outline::default();
         outline.statement(root, None);
         let customary = Names::from(["message", "msg", "m"].map(String::from));
@@ -26,8 +33,35 @@ impl Shape {
                 .any(|w| text.contains(w))
                 || outline.loops.iter().any(|(each, _)| is_content_of(&each.iter, &customary)),
             knows_developer: text.contains("'developer'") || text.contains("\"developer\""),
+            reads_reasoning_content: reads_member(&tokens, "reasoning_content"),
+            thinking_switch: ["enable_thinking", "thinking"]
+                .into_iter()
+                .find(|name| has_default(&tokens, name)),
         }
     }
+}
+
+/// Whether the template has `.name`, `['name']` or `get('name')`.
+fn reads_member(tokens: &[Token<'_>], name: &str) -> bool {
+    tokens.windows(2).any(|pair| match pair {
+        [Token::Dot, Token::Ident(key)] => *key == name,
+        [Token::BracketOpen | Token::ParenOpen, Token::Str(key)] => *key == name,
+        _ => false,
+    })
+}
+
+/// Whether the template asks if the variable `name` is defined, or filters it through `default`.
+fn has_default(tokens: &[Token<'_>], name: &str) -> bool {
+    tokens.windows(4).any(|run| match run {
+        [Token::Dot, ..] => false,
+        [_, Token::Ident(variable), Token::Ident("is"), Token::Ident(test)] => {
+            *variable == name && ["not", "defined", "undefined"].contains(test)
+        }
+        [_, Token::Ident(variable), Token::Pipe, Token::Ident("default" | "d")] => {
+            *variable == name
+        }
+        _ => false,
+    })
 }
 
 /// Variables, with a namespace's members as `ns.name`.

@@ -1,90 +1,69 @@
-//! No template or request from a client can hang the router, fill its memory or overflow its stack.
+//! Nothing that a client sends makes a model's template hang the router, fill its memory or
+//! overflow its stack.
 
 use serde_json::json;
 use warmlane_core::EngineKind::Vllm;
 use warmlane_prompt::{PromptError, Tokenizer};
 
-use crate::support::Body;
+use crate::support::{Body, with};
 
 const TOO_MUCH: &str = "too much work";
 
-fn render(template: &str) -> Result<String, PromptError> {
-    Body::saying("SECRET").with("chat_template", json!(template)).text(&Tokenizer::builtin(), Vllm)
-}
-
-fn assert_fails(template: &str, cause: &str) {
-    let outcome = render(template).map(|text| text.len());
+fn assert_fails_on(template: &str, body: Body, cause: &str) {
+    let outcome = body.text(&with(template), Vllm).map(|text| text.len());
     let error = outcome.expect_err(template).to_string();
     assert!(error.contains(cause) && !error.contains("SECRET"), "{error} for {template:.200}");
 }
 
-/// Sets `ns.x` to `value`, over and over.
-fn repeating(start: &str, value: &str) -> String {
-    format!(
-        "{{% set ns = namespace(x={start}) %}}{{% for i in range(100000) %}}\
-        {{% set ns.x = {value} %}}{{% endfor %}}{{{{ ns.x ~ '' }}}}"
-    )
+fn assert_fails(template: &str, cause: &str) {
+    assert_fails_on(template, Body::saying("SECRET"), cause);
+}
+
+fn with_argument(raw: impl std::fmt::Display) -> Body {
+    Body::saying("SECRET").with("chat_template_kwargs", format!(r#"{{"v": {raw}}}"#))
 }
 
 #[test]
-fn endless_work_runs_out_of_fuel() {
-    assert_fails(
-        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-        TOO_MUCH,
-    );
-    assert_fails(&repeating("'a' * 9999999", "ns.x[9999990] and ns.x"), TOO_MUCH);
-    assert_fails(
-        "{% set s = 'a' * 9999999 %}{% for i in range(99999) if 'b' in s %}{% endfor %}",
-        TOO_MUCH,
-    );
-    assert_fails("{{ (['b'] * 9999) | select('in', 'a' * 999999) | list }}", TOO_MUCH);
-}
-
-#[test]
-fn huge_values_are_refused_before_they_exist() {
+fn a_clients_number_buys_neither_work_nor_memory() {
+    let nested = "{% for a in range(v) %}{% for b in range(v) %}{% endfor %}{% endfor %}";
+    assert_fails_on(nested, with_argument(99_999), TOO_MUCH);
     for expression in [
-        "'a' * 99999999",
-        "([[[1] * 9999] * 9999] * 9999) ~ ''",
-        "'{:>99999999999}'.format(1)",
-        "('{0}' * 99999).format('a' * 999999)",
-        "'%99999999999d' | format(1)",
-        "'a\nb' | indent(99999999999)",
-        "('a' * 999999).replace('a', 'b' * 999999)",
-        "('a' * 999999).join(['b'] * 9999)",
-        "[1] | batch(99999999999, 0)",
-        "[1] | slice(99999999999, 0)",
-        "([[1]] * 9999) | tojson(indent=' ' * 999)",
+        "'a' * (v // 1000)",
+        "'a\nb' | indent(v)",
+        "('{:>' ~ v ~ '}').format(1)",
+        "[1] | batch(v, 0)",
     ] {
-        assert_fails(&format!("{{{{ {expression} }}}}"), TOO_MUCH);
+        let template = format!("{{{{ {expression} }}}}");
+        assert_fails_on(&template, with_argument(99_999_999_999_u64), TOO_MUCH);
     }
-    assert_fails("{{ 'a' * 2000000 }}", "output is too long");
+    assert_fails_on("{{ 'a' * v }}", with_argument(2_000_000), "output is too long");
 }
 
 #[test]
-fn values_that_double_run_out_of_fuel() {
-    assert_fails(&repeating("'a'", "ns.x ~ ns.x"), TOO_MUCH);
-    assert_fails(&repeating("[1]", "ns.x + ns.x"), TOO_MUCH);
-    assert_fails(&repeating("1", "dict(a=ns.x, b=ns.x)"), TOO_MUCH);
-    assert_fails(&("{% set a = [a, a] %}".repeat(64) + "{{ a ~ '' }}"), TOO_MUCH);
-}
-
-#[test]
-fn nothing_nests_deep_enough_to_overflow_the_stack() {
-    assert_fails(&repeating("1", "[ns.x]"), "invalid operation");
-    assert_fails(&repeating("1", "ns"), "invalid operation");
-    assert_fails("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "invalid operation");
-    assert_fails("{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}", "invalid operation");
-    assert_fails(&format!("{{{{ {}1 }}}}", "1+".repeat(30_000)), "too long");
-    assert_fails(&format!("{{{{ {}1 }}}}", "-".repeat(990)), "recursion");
-    assert_fails(&format!("{{{{ {}1{} }}}}", "(".repeat(400), ")".repeat(400)), "recursion");
-    assert_fails(&"{% if a %}".repeat(6000), "recursion");
-    assert_fails(&format!("{{% if a %}}{}{{% endif %}}", "{%elif a%}".repeat(6500)), "recursion");
-    assert_fails(&"a".repeat(70_000), "longer than 64 KiB");
-    // The namespace gets a copy of itself, and so no cycle.
-    assert_eq!(
-        render("{% set ns = namespace() %}{% set ns.x = ns %}{{ ns ~ '' }}").unwrap(),
-        "{'x': {}}"
+fn a_template_that_descends_into_a_clients_value_cannot_overflow_the_stack() {
+    let deep = || with_argument("[".repeat(126) + &"]".repeat(126));
+    let by_macro = "{% macro f(x) %}{% for y in x %}{{ f(y) }}{% endfor %}{% endmacro %}{{ f(v) }}";
+    assert_fails_on(by_macro, deep(), "invalid operation");
+    assert_fails_on(
+        "{% for x in v recursive %}{{ loop(x) }}{% endfor %}",
+        deep(),
+        "invalid operation",
     );
+}
+
+#[test]
+fn a_template_too_deep_to_compile_is_an_error() {
+    assert_fails(&format!("{{{{ {}1 }}}}", "1+".repeat(30_000)), "too long");
+    assert_eq!(
+        Body::saying("").text(&with(&format!("{{{{ {}1 }}}}", "-".repeat(990))), Vllm).unwrap(),
+        "1"
+    );
+    assert_fails(&format!("{{{{ {}1{} }}}}", "(".repeat(400), ")".repeat(400)), "recursion");
+    assert_fails(&"{% for a in b %}".repeat(6000), "recursion");
+    let branches =
+        |count| format!("{{% if a %}}{}{{% else %}}b{{% endif %}}", "{% elif a %}".repeat(count));
+    assert_fails(&branches(6500), "too many branches");
+    assert_eq!(Body::saying("").text(&with(&branches(99)), Vllm).unwrap(), "b");
 }
 
 #[test]
@@ -97,11 +76,10 @@ fn errors_do_not_quote_the_prompt() {
 }
 
 #[test]
-fn a_models_own_template_is_bounded_too() {
-    let quadratic = "{% for a in messages %}{% for b in messages %}{% endfor %}{% endfor %}";
-    let tokenizer = Tokenizer::builtin().with_template(quadratic.into());
-    let body = Body::chat(&json!({ "messages": vec![json!({ "role": "user" }); 3000] }));
-    assert!(body.text(&tokenizer, Vllm).unwrap_err().to_string().contains(TOO_MUCH));
+fn work_beyond_the_square_of_the_messages_is_refused() {
+    let cubic = "{% for m in messages %}".repeat(3) + &"{% endfor %}".repeat(3);
+    let body = Body::chat(&json!({ "messages": vec![json!({ "role": "user" }); 200] }));
+    assert_fails_on(&cubic, body, TOO_MUCH);
 }
 
 #[test]

@@ -2,36 +2,22 @@
 
 use serde_json::json;
 use warmlane_core::EngineKind::{self, Generic, LlamaCpp, Sglang, Vllm};
-use warmlane_core::Fidelity;
-use warmlane_prompt::Tokenizer;
+use warmlane_prompt::PromptError;
 
 use crate::support::{
-    Body, VLLM, add_start_token, byte_level, layout, lines, load, prose, shared_blocks,
+    Body, CHATML, ECHO_PARTS, ECHO_STRING, add_start_token, byte_level, cases, lines, load, with,
 };
-
-const ECHO_STRING: &str = include_str!("../fixtures/echo-string.jinja");
-const ECHO_PARTS: &str = include_str!("../fixtures/echo-parts.jinja");
-
-/// Renders as SmolLM2's template does.
-const CHATML: &str = "{% if messages[0].role != 'system' %}<|im_start|>system
-You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>
-{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}<|im_end|>
-{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
-{% endif %}";
-
-fn with(template: &str) -> Tokenizer {
-    Tokenizer::builtin().with_template(template.into())
-}
 
 #[test]
 fn prompts_captured_from_vllm_match_as_text() {
-    let tokenizer = with(CHATML);
-    let cases: Vec<_> = lines(include_str!("../fixtures/vllm-captured.jsonl")).collect();
+    let cases: Vec<_> = cases(include_str!("../fixtures/vllm-captured.jsonl")).collect();
     assert_eq!(cases.len(), 12);
-    for case in cases {
+    for (case, body) in cases {
+        // Two captures brought a template that prints its inputs. Here it is the model's.
+        let tokenizer = with(case["request"]["chat_template"].as_str().unwrap_or(CHATML));
+        let body = body.with("chat_template", "null");
         for engine in [Vllm, Generic] {
-            let text = Body::chat(&case["request"]).text(&tokenizer, engine).unwrap();
+            let text = body.text(&tokenizer, engine).unwrap();
             assert_eq!(text, case["prompt_text"].as_str().unwrap(), "{}", case["name"]);
         }
     }
@@ -42,12 +28,12 @@ fn assert_renders_as_recorded(engine: EngineKind, recorded: &str) {
     let mut compared = 0;
     for (format, template) in [("string", ECHO_STRING), ("parts", ECHO_PARTS)] {
         let tokenizer = with(template);
-        for (case, row) in
-            lines(include_str!("../fixtures/conversations.jsonl")).zip(lines(recorded))
+        for ((case, body), row) in
+            cases(include_str!("../fixtures/conversations.jsonl")).zip(lines(recorded))
         {
             assert_eq!(case["name"], row["name"]);
             if let Some(expected) = row[format].as_str() {
-                let text = Body::chat(&case["request"]).text(&tokenizer, engine);
+                let text = body.text(&tokenizer, engine);
                 assert_eq!(text.as_deref(), Ok(expected), "{} as {format}", case["name"]);
                 compared += 1;
             }
@@ -125,12 +111,15 @@ fn sglang_unwraps_tools_for_a_template_that_fails_on_them() {
 }
 
 #[test]
-fn each_engine_takes_a_requests_template_from_its_own_field() {
+fn a_requests_own_template_is_left_to_the_engine_that_reads_it() {
     let tokenizer = with("model's");
-    let body = Body::saying("Hi").with("chat_template", json!("field"));
-    let body = body.with("chat_template_kwargs", json!({ "chat_template": "argument" }));
-    let texts = [Vllm, Sglang, LlamaCpp].map(|engine| body.text(&tokenizer, engine).unwrap());
-    assert_eq!(texts, ["field", "argument", "model's"]);
+    let texts = |body: Body| [Vllm, Sglang, LlamaCpp].map(|engine| body.text(&tokenizer, engine));
+    let (own, models) = (|| Err(PromptError::OwnTemplate), || Ok("model's".to_owned()));
+    let in_field = Body::saying("Hi").with("chat_template", json!("own"));
+    assert_eq!(texts(in_field), [own(), models(), models()]);
+    let in_arguments =
+        Body::saying("Hi").with("chat_template_kwargs", json!({ "chat_template": "own" }));
+    assert_eq!(texts(in_arguments), [own(), own(), models()]);
 }
 
 #[test]
@@ -165,38 +154,4 @@ fn the_start_token_is_added_only_where_the_engine_adds_it() {
     assert_eq!(unmarked.ids(&bare, Vllm), [97]);
     assert_eq!(unmarked.ids(&bare, Sglang), [start, 97]);
     assert_eq!(bare.encode("a").unwrap(), [97]);
-}
-
-#[test]
-fn a_chat_with_an_image_is_known_up_to_the_image() {
-    let parts = "{% for message in messages %}<|im_start|>{% if message.content is string %}{{ message.content }}\
-        {% else %}{% for part in message.content %}{{ part.text or '<picture>' }}{% endfor %}{% endif %}{% endfor %}";
-    let (system, before) = (prose(1, 900), prose(2, 300));
-    let chat = |middle| {
-        let content = json!([{ "type": "text", "text": before }, middle, { "type": "text", "text": prose(3, 300) }]);
-        let messages = json!([{ "role": "system", "content": system }, { "role": "user", "content": content }]);
-        Body::chat(&json!({ "messages": messages }))
-    };
-    let image =
-        chat(json!({ "type": "image_url", "image_url": { "url": "data:image/png;base64,AAAA" } }));
-    let no_image = chat(json!({ "type": "text", "text": "words" }));
-
-    let tokenizer = with(parts);
-    for engine in [Vllm, Sglang, LlamaCpp] {
-        let text = image.text(&tokenizer, engine).unwrap();
-        assert_eq!(text.trim_end(), format!("<|im_start|>{system}<|im_start|>{before}").trim_end());
-        let (view, whole) = (
-            image.view(&tokenizer, layout(engine, 1)),
-            no_image.view(&tokenizer, layout(engine, 1)),
-        );
-        assert_eq!(view.fidelity(), Fidelity::Prefix);
-        assert_eq!(view.hashes().len(), image.ids(&tokenizer, engine).len());
-        assert_eq!(shared_blocks(&view, &whole), view.hashes().len());
-        assert!(view.tokens() > whole.tokens());
-    }
-
-    // For a template of strings, vLLM puts the image before the message's text.
-    let tokenizer = with(CHATML);
-    assert!(image.text(&tokenizer, Vllm).unwrap().ends_with("<|im_start|>user\n"));
-    assert_eq!(image.view(&tokenizer, VLLM).fidelity(), Fidelity::Prefix);
 }

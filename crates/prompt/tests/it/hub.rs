@@ -4,11 +4,10 @@ use std::error::Error;
 use std::fs;
 use std::path::Path;
 
-use async_trait::async_trait;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use warmlane_core::EngineKind::Vllm;
-use warmlane_prompt::{BUILTIN_MODEL, Download, Hub, LoadError, Tokenizer, locate};
+use warmlane_prompt::{BUILTIN_MODEL, Download, Hub, LoadError, Tokenizer, async_trait, locate};
 
 use crate::support::{Body, byte_level, folder};
 
@@ -40,7 +39,7 @@ impl Download for Remote {
         _: usize,
     ) -> Result<Option<Vec<u8>>, Box<dyn Error + Send + Sync>> {
         self.asked.lock().push((url.into(), bearer.map(String::from)));
-        let file = self.files.iter().rfind(|(name, _)| url.ends_with(&format!("/main/{name}")));
+        let file = self.files.iter().rfind(|(name, _)| url.ends_with(&format!("/{name}")));
         Ok(file
             .map(|(_, body)| body.clone().ok_or("status 503"))
             .transpose()?
@@ -179,4 +178,39 @@ fn a_name_cannot_leave_the_cache_or_bend_the_url() {
     }
     assert!(remote.asked.lock().is_empty());
     assert!(load("Owner_1/Model-3.1-8B", &hub(&[]), &remote).is_ok());
+}
+
+#[test]
+fn a_revision_has_its_own_snapshot_and_its_own_download() {
+    let repo = "models--owner--model";
+    let cache = folder(&[
+        (&format!("{repo}/refs/v1"), &"abc123"),
+        (&format!("{repo}/snapshots/abc123/tokenizer.json"), &byte_level(&[], &[])),
+        (&format!("{repo}/snapshots/abc123/tokenizer_config.json"), &r#"{"chat_template": "v1"}"#),
+    ]);
+    let at =
+        |revision| hub(&[("HUGGINGFACE_HUB_CACHE", text(cache.path()))]).with_revision(revision);
+    let remote = Remote::with_model();
+    assert_eq!([at("v1"), at("abc123")].map(|hub| origin(MODEL, &hub, &remote)), ["v1", "v1"]);
+    assert!(remote.asked.lock().is_empty());
+
+    assert_eq!(origin(MODEL, &at("refs/pr/1"), &remote), "remote");
+    assert!(
+        remote.asked.lock()[0].0.ends_with("/owner/model/resolve/refs%2Fpr%2F1/tokenizer.json")
+    );
+    let empty = Remote::default();
+    assert_eq!(origin(MODEL, &at("refs/pr/1"), &empty), "remote");
+    assert!(matches!(load(MODEL, &at("main"), &empty), Err(LoadError::NoTokenizer(_))));
+    for revision in ["", "../v1", "/v1", "a?b"] {
+        assert!(matches!(load(MODEL, &at(revision), &empty), Err(LoadError::BadRevision(_))));
+    }
+}
+
+#[test]
+fn the_token_may_be_in_any_file_and_either_variable_forbids_downloads() {
+    let (dir, remote) = (folder(&[("elsewhere", &"secret\n")]), Remote::with_model());
+    load(MODEL, &hub(&[("HF_TOKEN_PATH", text(&dir.path().join("elsewhere")))]), &remote).unwrap();
+    assert_eq!(remote.asked.lock()[0].1.as_deref(), Some("secret"));
+    let offline = load(MODEL, &hub(&[("TRANSFORMERS_OFFLINE", "1")]), &remote);
+    assert!(matches!(offline, Err(LoadError::Offline(_))));
 }

@@ -1,10 +1,11 @@
 //! The files of a model.
 
 use serde_json::{Value, json};
-use warmlane_core::EngineKind::Vllm;
+use warmlane_core::EngineKind::{Sglang, Vllm};
+use warmlane_core::{Namespace, View};
 use warmlane_prompt::{PromptError, Tokenizer};
 
-use crate::support::{Body, add_token, bpe, byte_level, folder, load};
+use crate::support::{Body, add_token, bpe, byte_level, folder, layout, load};
 
 /// Loads `files`, beside a plain `tokenizer.json` unless they bring their own.
 fn from_files(files: &[(&str, &dyn ToString)]) -> Result<Tokenizer, String> {
@@ -22,7 +23,7 @@ fn id(file: &Value, token: &str) -> u32 {
 }
 
 #[test]
-fn a_template_file_wins_over_the_config_and_that_over_a_processors() {
+fn a_template_file_wins_over_the_config_and_a_processors_only_on_vllm_without_tools() {
     let (config, processor) =
         (json!({ "chat_template": "config" }), json!({ "chat_template": "processor" }));
     let files: [(_, &dyn ToString); 3] = [
@@ -30,10 +31,13 @@ fn a_template_file_wins_over_the_config_and_that_over_a_processors() {
         ("tokenizer_config.json", &config),
         ("chat_template.json", &processor),
     ];
-    assert_eq!(
-        [0, 1, 2].map(|skipped| rendered(&files[skipped..])),
-        ["file", "config", "processor"]
-    );
+    let texts = |body: Body, engine| {
+        [0, 1, 2].map(|skipped| body.text(&from_files(&files[skipped..]).unwrap(), engine).unwrap())
+    };
+    let with_tools = Body::saying("Hi").with("tools", r#"[{"function": {"name": "f"}}]"#);
+    assert_eq!(texts(Body::saying("Hi"), Sglang), ["file", "config", "processor"]);
+    assert_eq!(texts(with_tools, Vllm), ["file", "config", "processor"]);
+    assert_eq!(texts(Body::saying("Hi"), Vllm), ["processor"; 3]);
 }
 
 #[test]
@@ -193,4 +197,60 @@ fn a_broken_file_is_named_with_its_fault() {
     let error = |dir| Tokenizer::from_dir(dir).unwrap_err().to_string();
     assert!(error(empty.path()).contains("has no tokenizer.json"));
     assert!(error(&empty.path().join("absent")).contains("cannot read"));
+}
+
+#[test]
+fn added_tokens_are_numbered_by_id_and_not_by_the_text_of_the_id() {
+    let added = json!({ "9": { "content": "<a>" }, "10": { "content": "<b>" } });
+    let tokenizer = load(&bpe('a'..='i', &[]), &json!({ "added_tokens_decoder": added }));
+    assert_eq!(tokenizer.encode("<a><b>").unwrap(), [9, 10]);
+}
+
+#[test]
+fn sglang_splits_words_as_the_file_says_whatever_the_class() {
+    let mut file = byte_level(&[], &["Ġ Ġ"]);
+    let digits = json!({ "type": "Digits", "individual_digits": true });
+    file["pre_tokenizer"] =
+        json!({ "type": "Sequence", "pretokenizers": [digits, file["pre_tokenizer"]] });
+    let tokenizer = load(&file, &json!({ "tokenizer_class": "GPT2Tokenizer" }));
+    let body = Body::completion("x  1".repeat(50));
+    let ids = |tokens: &[&str]| tokens.iter().map(|token| id(&file, token)).collect::<Vec<_>>();
+    for (engine, tokens) in [(Vllm, &["x", "Ġ", "Ġ", "1"][..]), (Sglang, &["x", "ĠĠ", "1"])] {
+        // The view comes through the cache, which the two engines share.
+        let expected = View::of_tokens(layout(engine, 4), &ids(tokens).repeat(50), Namespace::BASE);
+        assert_eq!(body.view(&tokenizer, layout(engine, 4)), expected);
+    }
+}
+
+#[test]
+fn sglang_opens_a_text_with_the_start_token_if_the_config_asks() {
+    let mut file = byte_level(&[], &[]);
+    let start = add_token(&mut file, "<s>", &["special"]);
+    let ids = |class: &str, flag: Value, engine| {
+        let config = json!({ "tokenizer_class": class, "bos_token": "<s>", "add_bos_token": flag });
+        Body::completion("a").ids(&load(&file, &config), engine)
+    };
+    assert_eq!(ids("LlamaTokenizerFast", json!(true), Sglang), [start, 97]);
+    assert_eq!(ids("LlamaTokenizerFast", json!(null), Sglang), [start, 97]);
+    assert_eq!(ids("LlamaTokenizerFast", json!(false), Sglang), [97]);
+    assert_eq!(ids("LlamaTokenizerFast", json!(true), Vllm), [97]);
+    assert_eq!(ids("Qwen2Tokenizer", json!(true), Sglang), [97]);
+}
+
+#[test]
+fn a_wordpiece_tokenizer_loads_whether_or_not_it_names_its_kind() {
+    let mut file = json!({
+        "normalizer": {
+            "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true,
+            "strip_accents": null, "lowercase": true,
+        },
+        "pre_tokenizer": { "type": "BertPreTokenizer" },
+        "model": {
+            "unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100,
+            "vocab": { "[UNK]": 0, "warm": 1, "##lane": 2, "!": 3 },
+        },
+    });
+    assert_eq!(load(&file, &json!({})).encode("Wärmlane! cold").unwrap(), [1, 2, 3, 0]);
+    file["model"]["type"] = "WordPiece".into();
+    assert_eq!(load(&file, &json!({})).encode("Wärmlane! cold").unwrap(), [1, 2, 3, 0]);
 }

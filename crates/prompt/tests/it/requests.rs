@@ -5,7 +5,7 @@ use warmlane_core::EngineKind::{self, LlamaCpp, Sglang, Vllm};
 use warmlane_core::{Fidelity, Namespace, View};
 use warmlane_prompt::{PromptError, RequestKind, TextPrefix, Tokenize, Tokenizer};
 
-use crate::support::{Body, VLLM, lines, prose};
+use crate::support::{Body, VLLM, cases, prose};
 
 #[test]
 fn the_builtin_tokenizer_is_about_as_dense_as_a_real_one() {
@@ -156,11 +156,12 @@ fn a_request_with_a_value_of_the_wrong_type_is_rendered_or_refused() {
     let tokenizer = Tokenizer::builtin();
     let mut random = fastrand::Rng::with_seed(1);
     let (mut rendered, mut refused) = (0, 0);
-    for case in lines(include_str!("../fixtures/conversations.jsonl")) {
+    let chats = cases(include_str!("../fixtures/conversations.jsonl"));
+    for (case, sent) in chats.chain(cases(include_str!("../fixtures/agent-conversations.jsonl"))) {
         for _ in 0..20 {
             let mut request = case["request"].clone();
             mutate(&mut request, &mut random);
-            let body = Body::chat(&request);
+            let body = Body::new(sent.kind(), &request);
             assert_eq!(body.view(&TextPrefix, VLLM).fidelity(), Fidelity::Text);
             let engine: EngineKind = random.choice([Vllm, Sglang, LlamaCpp]).unwrap();
             match body.text(&tokenizer, engine) {

@@ -1,13 +1,30 @@
 //! Requests and model folders for the other modules.
 
+use std::collections::BTreeMap;
 use std::fs;
 
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 use warmlane_core::{BlockSize, EngineKind, Layout, Namespace, View};
-use warmlane_prompt::{PromptError, Request, RequestKind, Tokenize, Tokenizer};
+use warmlane_prompt::{EngineSettings, PromptError, Request, RequestKind, Tokenize, Tokenizer};
 
 pub(crate) const VLLM: Layout = Layout::new(EngineKind::Vllm, BlockSize::DEFAULT);
+
+pub(crate) const ECHO_STRING: &str = include_str!("../fixtures/echo-string.jinja");
+pub(crate) const ECHO_PARTS: &str = include_str!("../fixtures/echo-parts.jinja");
+
+/// Renders as SmolLM2's template does.
+pub(crate) const CHATML: &str = "{% if messages[0].role != 'system' %}<|im_start|>system
+You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>
+{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}";
+
+pub(crate) fn with(template: &str) -> Tokenizer {
+    Tokenizer::builtin().with_template(template.into())
+}
 
 pub(crate) fn layout(engine: EngineKind, block_size: u32) -> Layout {
     Layout::new(engine, BlockSize::new(block_size).unwrap())
@@ -17,15 +34,28 @@ pub(crate) fn layout(engine: EngineKind, block_size: u32) -> Layout {
 pub(crate) struct Body {
     kind: RequestKind,
     fields: Vec<(String, String)>,
+    settings: EngineSettings,
 }
 
 impl Body {
+    pub(crate) fn kind(&self) -> RequestKind {
+        self.kind
+    }
+
     pub(crate) fn new(kind: RequestKind, body: &Value) -> Self {
-        let members = body.as_object().unwrap().iter();
-        Self {
-            kind,
-            fields: members.map(|(key, value)| (key.clone(), value.to_string())).collect(),
-        }
+        Self::parse(kind, &body.to_string())
+    }
+
+    /// Keeps the order of the keys inside each field, which a [`Value`] need not.
+    pub(crate) fn parse(kind: RequestKind, body: &str) -> Self {
+        let fields = raw_members(body).into_iter().map(|(key, raw)| (key, raw.get().to_owned()));
+        Self { kind, fields: fields.collect(), settings: EngineSettings::default() }
+    }
+
+    /// Attaches the settings of an SGLang that answers `/server_info` so.
+    pub(crate) fn served_by(mut self, server_info: &Value) -> Self {
+        self.settings = EngineSettings::from_sglang_server_info(&server_info.to_string());
+        self
     }
 
     pub(crate) fn chat(body: &Value) -> Self {
@@ -49,7 +79,7 @@ impl Body {
 
     pub(crate) fn lend<T>(&self, work: impl FnOnce(&Request<'_>) -> T) -> T {
         let fields: Vec<_> = self.fields.iter().map(|(k, v)| (k.as_str(), v.as_str())).collect();
-        work(&Request::new(self.kind, &fields))
+        work(&Request::new(self.kind, &fields).with_settings(&self.settings))
     }
 
     pub(crate) fn text(
@@ -67,6 +97,22 @@ impl Body {
     pub(crate) fn view(&self, tokenize: &dyn Tokenize, layout: Layout) -> View {
         self.lend(|request| tokenize.view(request, layout, Namespace::BASE)).unwrap()
     }
+}
+
+fn raw_members(object: &str) -> BTreeMap<String, &RawValue> {
+    serde_json::from_str(object).unwrap()
+}
+
+/// Each line of a fixture, with the body of its `request`. A line without a `path` is a chat.
+pub(crate) fn cases(jsonl: &str) -> impl Iterator<Item = (Value, Body)> {
+    lines(jsonl).zip(jsonl.lines()).map(|(case, line)| {
+        let kind = match case["path"].as_str() {
+            Some("/v1/messages") => RequestKind::Messages,
+            Some("/v1/responses") => RequestKind::Responses,
+            _ => RequestKind::Chat,
+        };
+        (case, Body::parse(kind, raw_members(line)["request"].get()))
+    })
 }
 
 pub(crate) fn lines(jsonl: &str) -> impl Iterator<Item = Value> {

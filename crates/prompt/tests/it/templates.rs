@@ -1,17 +1,11 @@
 //! Templates mean what they mean to Python.
 
-use serde_json::json;
 use warmlane_core::EngineKind::Vllm;
-use warmlane_prompt::Tokenizer;
 
-use crate::support::{Body, lines};
+use crate::support::{Body, lines, with};
 
-/// Renders `template` both as the model's and as a client's, which is rewritten first.
 fn render(template: &str, body: Body) -> String {
-    let as_models = body.text(&Tokenizer::builtin().with_template(template.into()), Vllm);
-    let as_clients = body.with("chat_template", json!(template)).text(&Tokenizer::builtin(), Vllm);
-    assert_eq!(as_models, as_clients, "{template}");
-    as_models.expect(template)
+    body.text(&with(template), Vllm).expect(template)
 }
 
 #[test]
@@ -32,6 +26,17 @@ fn numbers_keep_the_type_that_python_reads() {
     assert_eq!(
         render("{{ v }}", Body::saying("").with("chat_template_kwargs", raw)),
         r#"[1, '2 " -3', 0, 0.0, -0.0, 1e+19, {'4': 20000000000000000001}, 100.0]"#
+    );
+}
+
+#[test]
+fn pythons_floats_that_json_lacks_are_read() {
+    let raw = r#"{"v": [NaN, 0.0, Infinity, "NaN \" NaN", -Infinity, -0]}"#;
+    let body =
+        Body::saying("").with("chat_template_kwargs", raw).with("logit_bias", r#"{"5": NaN}"#);
+    assert_eq!(
+        render("{{ v | tojson }}", body),
+        r#"[NaN, 0.0, Infinity, "NaN \" NaN", -Infinity, 0]"#
     );
 }
 

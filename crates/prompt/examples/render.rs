@@ -1,0 +1,63 @@
+//! Prints the prompt that an engine makes of each request.
+//!
+//! ```sh
+//! echo '{"path": "/v1/messages", "request": {"messages": [{"role": "user", "content": "Hi"}]}}' |
+//!     cargo run -p warmlane-prompt --example render -- [TOKENIZER_DIR]
+//! ```
+//!
+//! Each line of input has a `request`, and may name its `path` and its `engine`. A `template`
+//! replaces the model's from that line on. Each line of output has the `text` and its `ids`, or
+//! else an `error`, and the `tokenize` body that would ask the engine itself.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::{env, io};
+
+use serde::Deserialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+use warmlane_prompt::warmlane_core::EngineKind;
+use warmlane_prompt::{Request, RequestKind, Tokenizer, tokenize_body};
+
+#[derive(Deserialize)]
+struct Line {
+    request: BTreeMap<String, Box<RawValue>>,
+    path: Option<String>,
+    engine: Option<String>,
+    template: Option<String>,
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let mut tokenizer = match env::args_os().nth(1) {
+        Some(dir) => Tokenizer::from_dir(dir.as_ref())?,
+        None => Tokenizer::builtin(),
+    };
+    for line in io::stdin().lines() {
+        let line: Line = serde_json::from_str(&line?)?;
+        if let Some(template) = line.template {
+            tokenizer = tokenizer.with_template(template);
+        }
+        let kind = match line.path.as_deref() {
+            None | Some("/v1/chat/completions") => RequestKind::Chat,
+            Some("/v1/completions") => RequestKind::Completion,
+            Some("/v1/messages") => RequestKind::Messages,
+            Some("/v1/responses") => RequestKind::Responses,
+            Some(other) => return Err(format!("no prompt is rendered for {other}").into()),
+        };
+        let engine = match line.engine.as_deref() {
+            None | Some("vllm") => EngineKind::Vllm,
+            Some("sglang") => EngineKind::Sglang,
+            Some("llamacpp") => EngineKind::LlamaCpp,
+            Some(other) => return Err(format!("{other} is not vllm, sglang or llamacpp").into()),
+        };
+        let fields: Vec<_> = line.request.iter().map(|(key, raw)| (&**key, raw.get())).collect();
+        let request = Request::new(kind, &fields);
+        let mut output = match tokenizer.render(&request, engine) {
+            Ok(text) => json!({ "text": text, "ids": tokenizer.token_ids(&request, engine).ok() }),
+            Err(error) => json!({ "error": error.to_string() }),
+        };
+        output["tokenize"] = tokenize_body(&request, engine).ok().into();
+        println!("{output}");
+    }
+    Ok(())
+}

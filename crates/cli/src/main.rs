@@ -1,12 +1,12 @@
-//! Warmlane, a KV-cache-aware router for LLM inference: its commands, configuration and wiring.
+//! Warmlane, a KV-cache-aware router for LLM inference: its commands, flags, files, signals and log output.
 
 mod config;
 mod demo;
 mod doctor;
 mod explain;
 mod logging;
+mod ports;
 mod replay;
-mod router;
 mod serve;
 mod sim_engine;
 

@@ -2,14 +2,19 @@
 
 use std::pin::pin;
 
+use anyhow::Context;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 use tracing::level_filters::LevelFilter;
+use warmlane_router::Router;
 
 use crate::config::{Loaded, Sources};
 use crate::logging;
-use crate::router::{Ports, Router};
+use crate::ports::{Ports, max_connections_for_fd_limit};
+
+/// The settings that a reload applies. A change to any other takes a restart.
+const RELOADABLE: [&str; 4] = ["worker", "api-key", "admin-token", "ignore-hints"];
 
 pub(crate) fn run(sources: &Sources) -> anyhow::Result<()> {
     let loaded = sources.load()?;
@@ -23,7 +28,13 @@ async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
     let (mut stop_signals, mut hangup) = (StopSignals::new()?, signal(SignalKind::hangup())?);
     let ports = Ports::bind(settings.listen, settings.admin_listen)?;
     let (public, admin) = ports.addresses()?;
-    let router = Router::start(settings)?;
+    let mut limits = settings.limits();
+    limits.max_connections = max_connections_for_fd_limit(limits.max_connections);
+    let mut builder = settings.router()?.limits(limits);
+    if let Some(context) = logging::trace_context() {
+        builder = builder.trace_context(context);
+    }
+    let router = builder.start().context("worker")?;
     tracing::info!(%public, %admin, policy = settings.routing.policy, "listening");
     if settings.workers().next().is_none() {
         tracing::warn!("there are no workers yet; give --worker URL, or POST to /admin/workers");
@@ -32,7 +43,7 @@ async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
     let (close_port, port_closing) = oneshot::channel::<()>();
     let stop = async { port_closing.await.unwrap_or(()) };
     // On a worker thread, an accepted connection starts without crossing to another.
-    let mut serving = pin!(tokio::spawn(ports.serve(&router, settings.limits(), stop)));
+    let mut serving = pin!(tokio::spawn(ports.serve(&router, stop)));
     loop {
         tokio::select! {
             ended = &mut serving => return Ok(ended?),
@@ -42,7 +53,7 @@ async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
     }
 
     tracing::info!("shutting down once the requests in progress have ended");
-    router.frontend.begin_closing();
+    router.begin_closing();
     let wind_down = async {
         sleep(settings.bounds.shutdown_delay).await;
         drop(close_port);
@@ -55,7 +66,7 @@ async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
         },
         () = stop_signals.next() => tracing::warn!("asked again; the last requests are cut off"),
     }
-    router.shared.replication.save().await;
+    router.save().await;
     Ok(())
 }
 
@@ -63,13 +74,16 @@ fn reload(sources: &Sources, at_start: &Loaded, router: &Router) {
     let reloaded = sources.load().and_then(|fresh| {
         // The admin port stays where it was bound, whatever the file now says of its address.
         fresh.settings.check_admin_port(at_start.settings.admin_listen)?;
-        router.reconfigure(&fresh.settings).map(|()| fresh)
+        // This is the last step that can fail, and it changes nothing if it does.
+        router.set_workers(fresh.settings.workers().cloned()).context("worker")?;
+        router.set_access(fresh.settings.access());
+        Ok(fresh)
     });
     match reloaded {
         Err(error) => tracing::error!("the old settings stay in force: {error:#}"),
         Ok(fresh) => {
             let mut unapplied = at_start.differences(&fresh);
-            unapplied.retain(|name| !Router::RELOADABLE.contains(name));
+            unapplied.retain(|name| !RELOADABLE.contains(name));
             if !unapplied.is_empty() {
                 tracing::warn!("a change to {} takes a restart", unapplied.join(", "));
             }

@@ -5,13 +5,14 @@ use std::net::Ipv4Addr;
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use serde_json::Value;
-use warmlane_host::{Failure, FailureKind};
+use warmlane_host::{Cause, Failure, Fault};
 
 use crate::TransportError;
 
 const MAX_MESSAGE_CHARS: usize = 2000;
 
 /// An error reply, as the engine sent it.
+#[doc(alias = "ErrorResponse")]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Answer {
@@ -42,25 +43,24 @@ impl Answer {
     }
 
     pub(crate) fn into_failure(self) -> Failure<Self> {
-        let kind = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => FailureKind::Busy,
-            StatusCode::NOT_IMPLEMENTED => FailureKind::Invalid,
-            status if status.is_client_error() => FailureKind::Invalid,
-            _ => FailureKind::Faulted,
-        };
+        let cause = Self::cause_of(self.status);
         // The engine's message may quote the prompt, so the log gets the status alone.
-        Failure::new(kind, format!("the engine answered {}", self.status)).with_answer(self)
+        Failure::caused_by(cause, format!("the engine answered {}", self.status)).with_answer(self)
+    }
+
+    pub(crate) fn cause_of(status: StatusCode) -> Cause {
+        match status {
+            StatusCode::TOO_MANY_REQUESTS => Cause::Busy,
+            StatusCode::NOT_IMPLEMENTED => Cause::ClientError,
+            status if status.is_client_error() => Cause::ClientError,
+            _ => Cause::ServerError,
+        }
     }
 }
 
 impl From<TransportError> for Failure<Answer> {
     fn from(error: TransportError) -> Self {
-        let kind = match error {
-            TransportError::Connect(_) => FailureKind::Unreachable,
-            TransportError::Exhausted(_) => FailureKind::Busy,
-            _ => FailureKind::Faulted,
-        };
-        Self::new(kind, error.to_string())
+        Fault::from(error).into()
     }
 }
 

@@ -1,6 +1,7 @@
 //! All of a router's workers, as the backend of its host.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use http_body_util::BodyExt;
 use parking_lot::RwLock;
 use warmlane_core::{EngineKind, Target};
 use warmlane_fleet::Address;
-use warmlane_host::{Backend, Failure, FailureKind, Handshake, Prefilled, Progress, Usage};
+use warmlane_host::{Backend, Cause, Failure, Fault, Handshake, Prefilled, Progress, Usage};
 
 use crate::rewrite::Rewrite;
 use crate::{Answer, Call, Endpoint, Object, Reply, ReplyEdits, Ticket};
@@ -49,10 +50,13 @@ impl Engines {
         Self { config: Arc::new(config), endpoints: Arc::default() }
     }
 
-    /// Makes `name` lead to `address`. Nothing is sent yet.
+    /// Makes `name` lead to `address`, in place of any address that it had. Nothing is sent yet.
     pub fn add(&self, name: Arc<str>, address: Address) -> Arc<Endpoint> {
         let endpoint = Arc::new(Endpoint::new(address, self.config.authorization.clone()));
-        self.endpoints.write().insert(name, endpoint.clone());
+        let mut endpoints = self.endpoints.write();
+        if let Some(predecessor) = endpoints.insert(name, endpoint.clone()) {
+            endpoint.inherit_dialect(&predecessor);
+        }
         endpoint
     }
 
@@ -68,7 +72,7 @@ impl Engines {
 
     fn endpoint(&self, target: &Target) -> Result<Arc<Endpoint>, Failure<Answer>> {
         let endpoint = self.endpoints.read().get(target.worker()).cloned();
-        endpoint.ok_or_else(|| Failure::new(FailureKind::Unreachable, "the worker was removed"))
+        endpoint.ok_or_else(|| Failure::caused_by(Cause::Unreachable, "the worker was removed"))
     }
 
     async fn forward(
@@ -80,6 +84,12 @@ impl Engines {
     ) -> Result<Reply, Failure<Answer>> {
         let (endpoint, patience) = (self.endpoint(target)?, self.config.patience);
         endpoint.forward(call, rewrite.finish(), target.dp_rank(), own_account, patience).await
+    }
+}
+
+impl fmt::Debug for Engines {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engines").field("endpoints", &self.endpoints.read()).finish_non_exhaustive()
     }
 }
 
@@ -99,7 +109,7 @@ impl Backend for Engines {
         let mut rewrite = Rewrite::of(call).with_ticket(ticket);
         let mut edits = ReplyEdits::default();
         if self.config.running_usage || self.config.final_usage {
-            let engine = self.endpoint(target)?.manner().engine;
+            let engine = self.endpoint(target)?.dialect().engine;
             edits = rewrite.ask_for_usage(engine, self.config.running_usage);
         }
         let mut reply = self.forward(call, rewrite, target, false).await?;
@@ -109,12 +119,12 @@ impl Backend for Engines {
 
     fn handshake(&self, target: &Target) -> Handshake<Ticket> {
         let Ok(endpoint) = self.endpoint(target) else { return Handshake::Sequential };
-        let manner = endpoint.manner();
-        if manner.engine != EngineKind::Sglang {
+        let dialect = endpoint.dialect();
+        if dialect.engine != EngineKind::Sglang {
             return Handshake::Sequential;
         }
-        let (host, port) = (endpoint.address().host(), manner.bootstrap_port);
-        Handshake::Concurrent(Ticket::for_room(host, port, target.dp_rank(), manner.ranks))
+        let (host, port) = (endpoint.address().host(), dialect.bootstrap_port);
+        Handshake::Concurrent(Ticket::for_room(host, port, target.dp_rank(), dialect.ranks))
     }
 
     async fn prefill(
@@ -145,7 +155,7 @@ impl Backend for Engines {
     }
 
     fn serves_alone(&self, target: &Target) -> bool {
-        self.endpoint(target).is_ok_and(|endpoint| endpoint.manner().engine != EngineKind::Sglang)
+        self.endpoint(target).is_ok_and(|endpoint| endpoint.dialect().engine != EngineKind::Sglang)
     }
 
     fn credit_prefill(&self, reply: &mut Reply, cached_tokens: u32) {
@@ -155,25 +165,25 @@ impl Backend for Engines {
 
 /// What a reply that no client reads came to.
 #[derive(Default)]
-struct Upshot {
+struct ReplySummary {
     usage: Usage,
-    failure: Option<String>,
+    fault: Option<Fault>,
 }
 
-impl Progress for &mut Upshot {
+impl Progress for &mut ReplySummary {
     fn usage(&mut self, usage: Usage) {
         self.usage.update(usage);
     }
 
-    fn fail(&mut self, why: &str) {
-        self.failure = Some(why.to_owned());
+    fn faulted(&mut self, fault: Fault) {
+        self.fault = Some(fault);
     }
 }
 
 async fn read_to_end(reply: Reply) -> Result<Usage, Failure<Answer>> {
-    let mut upshot = Upshot::default();
-    let mut body = reply.relay(&mut upshot).into_body();
+    let mut summary = ReplySummary::default();
+    let mut body = reply.relay(&mut summary).into_body();
     while let Some(Ok(_)) = body.frame().await {}
     drop(body);
-    upshot.failure.map_or(Ok(upshot.usage), |why| Err(Failure::new(FailureKind::Faulted, why)))
+    summary.fault.map_or(Ok(summary.usage), |fault| Err(fault.into()))
 }

@@ -1,5 +1,6 @@
 //! One worker, as an HTTP server.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 use warmlane_core::EngineKind;
-use warmlane_fleet::{Address, Facts, Signal};
+use warmlane_fleet::{Address, Cause, Facts, Fault, Signal};
 use warmlane_host::{Failure, FailureKind};
 
 use crate::call::DP_RANK;
@@ -25,7 +26,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const SGLANG_PROBE_TIMEOUT: Duration = Duration::from_secs(25);
 /// vLLM's metrics take some 60 kB for each rank.
 const MAX_PROBE_REPLY_BYTES: usize = 64 << 20;
-const PROBES_TO_SEVER: u64 = 3;
+const PROBES_UNTIL_HUNG: u64 = 3;
 const SGLANG_BOOTSTRAP_PORT: u16 = 8998;
 
 /// A worker's HTTP side: its pooled connections, and how to speak to it.
@@ -33,7 +34,7 @@ pub struct Endpoint {
     address: Address,
     origin: Arc<Origin>,
     authorization: Option<HeaderValue>,
-    manner: RwLock<Manner>,
+    dialect: RwLock<Dialect>,
     /// When its probes began to fail, and how many have.
     failing: Mutex<Option<(Instant, u64)>>,
     /// It refused the router's key when last asked.
@@ -44,7 +45,7 @@ pub struct Endpoint {
 
 /// What discovery found that sending depends on.
 #[derive(Clone, Copy)]
-pub(crate) struct Manner {
+pub(crate) struct Dialect {
     pub(crate) engine: EngineKind,
     pub(crate) ranks: u32,
     /// Above 0 on one node of a larger vLLM deployment, whose requests count from its own first rank.
@@ -54,7 +55,7 @@ pub(crate) struct Manner {
 
 impl Endpoint {
     pub(crate) fn new(address: Address, authorization: Option<HeaderValue>) -> Self {
-        let manner = Manner {
+        let dialect = Dialect {
             engine: EngineKind::Generic,
             ranks: 1,
             first_rank: 0,
@@ -65,7 +66,7 @@ impl Endpoint {
             address,
             origin,
             authorization,
-            manner: RwLock::new(manner),
+            dialect: RwLock::new(dialect),
             failing: Mutex::default(),
             locked_out: false.into(),
             omits_misses: false.into(),
@@ -76,38 +77,54 @@ impl Endpoint {
     ///
     /// A worker that has hung, or whose machine has vanished, never closes its connections. Once its
     /// probes have failed for a while, the requests on which it has been silent as long are failed.
-    pub async fn probe(&self) -> Signal {
+    ///
+    /// # Errors
+    /// If the worker does not answer, answers with a server error, or refuses the router's key.
+    pub async fn check_health(&self) -> Result<(), Fault> {
         self.origin.sweep();
         let began = Instant::now();
-        let answer = self.ask("/health", None).await;
-        let may_be_hung = match &answer {
-            Ok((status, _)) => status.is_server_error(),
-            Err(error) => !error.is_refusal(),
+        let result = match self.ask("/health", None).await {
+            // A server without this route has still shown that it is there.
+            Ok((status, _)) if !status.is_server_error() => Ok(()),
+            Ok((status, _)) => {
+                Err(Fault::new(Cause::ServerError, format!("/health answered {status}")))
+            }
+            Err(error) if !error.cause().was_sent() => Err(error.into()),
+            Err(error) => Err(Fault::new(error.cause(), format!("/health failed: {error}"))),
         };
-        if self.has_hung(may_be_hung.then_some(began)) {
-            self.origin.sever();
+        match result.as_ref().map_err(Fault::cause) {
+            Err(Cause::Shortage) => {}
+            // An engine that refuses connections may still be finishing its streams.
+            Ok(()) | Err(Cause::Refused) => *self.failing.lock() = None,
+            Err(_) => self.count_failed_probe(began),
         }
         // `/health` needs no key, so it says nothing of one that has stopped working.
         if self.locked_out.load(Ordering::Relaxed)
             && let Err(error @ DiscoveryError::Unauthorized(_)) = self.list_models().await
         {
-            return Signal::ProbeFailed(error.to_string());
+            return Err(error.into());
         }
-        match answer {
-            // A server without this route has still shown that it is there.
-            Ok((status, _)) if !status.is_server_error() => Signal::ProbePassed,
-            Ok((status, _)) => Signal::ProbeFailed(format!("/health answered {status}")),
-            Err(error @ TransportError::Connect(_)) => Signal::Unreachable(error.to_string()),
-            Err(error) => Signal::ProbeFailed(format!("/health failed: {error}")),
+        result
+    }
+
+    /// [`check_health`](Self::check_health), as a [`Signal`].
+    pub async fn probe(&self) -> Signal {
+        match self.check_health().await {
+            Ok(()) => Signal::ProbePassed,
+            Err(fault) if matches!(fault.cause(), Cause::Refused | Cause::Unreachable) => {
+                Signal::Unreachable(fault.to_string())
+            }
+            Err(fault) => Signal::ProbeFailed(fault.to_string()),
         }
     }
 
-    /// Counts a probe that failed, having begun at `failed_at`, or one that did not.
-    fn has_hung(&self, failed_at: Option<Instant>) -> bool {
+    fn count_failed_probe(&self, began: Instant) {
         let mut failing = self.failing.lock();
-        *failing = failed_at.map(|at| failing.map_or((at, 1), |(since, count)| (since, count + 1)));
-        failing
-            .is_some_and(|(since, count)| count >= PROBES_TO_SEVER && since.elapsed() >= HUNG_AFTER)
+        let (since, count) = failing.get_or_insert((began, 0));
+        *count += 1;
+        if *count >= PROBES_UNTIL_HUNG && since.elapsed() >= HUNG_AFTER {
+            self.origin.abort_hung();
+        }
     }
 
     /// The token ids that the engine makes of a chat, where it has a route that tells.
@@ -117,7 +134,7 @@ impl Endpoint {
             tokens: Vec<u32>,
         }
         let chat = json!({"model": model, "messages": messages});
-        let request = match self.manner().engine {
+        let request = match self.dialect().engine {
             EngineKind::Vllm => chat,
             EngineKind::LlamaCpp => {
                 let rendered: Value =
@@ -134,14 +151,19 @@ impl Endpoint {
         &self.address
     }
 
-    pub(crate) fn manner(&self) -> Manner {
-        *self.manner.read()
+    pub(crate) fn dialect(&self) -> Dialect {
+        *self.dialect.read()
+    }
+
+    /// Speaks to this worker as to `predecessor`, until discovery says otherwise.
+    pub(crate) fn inherit_dialect(&self, predecessor: &Self) {
+        *self.dialect.write() = predecessor.dialect();
     }
 
     pub(crate) fn adopt(&self, facts: &Facts) {
         let numbers = || facts.ranks.iter().map(|rank| rank.dp_rank);
         let (first_rank, last_rank) = (numbers().min().unwrap_or(0), numbers().max().unwrap_or(0));
-        *self.manner.write() = Manner {
+        *self.dialect.write() = Dialect {
             engine: facts.engine,
             ranks: (last_rank - first_rank).saturating_add(1),
             first_rank,
@@ -156,7 +178,7 @@ impl Endpoint {
         body: Bytes,
         dp_rank: u32,
         own_account: bool,
-        patience: Duration,
+        read_timeout: Duration,
     ) -> Result<Reply, Failure<Answer>> {
         let path = match (self.address.prefix(), &call.query) {
             ("", None) => Ok(Uri::from_static(call.api().path())),
@@ -164,7 +186,7 @@ impl Endpoint {
             (_, Some(query)) => self.uri(&format!("{}?{query}", call.api().path())),
         };
         let path = path.map_err(|error| Failure::new(FailureKind::Invalid, error.to_string()))?;
-        let Manner { ranks, first_rank, .. } = self.manner();
+        let Dialect { ranks, first_rank, .. } = self.dialect();
         let local_rank = (ranks > 1).then(|| dp_rank.saturating_sub(first_rank));
         let headers = || {
             let mut headers = self.completed(call.headers.clone(), own_account);
@@ -176,7 +198,8 @@ impl Endpoint {
             headers.extend(local_rank.map(|rank| (DP_RANK, HeaderValue::from(rank))));
             headers
         };
-        let outgoing = Outgoing { method: Method::POST, path, headers: &headers, body, patience };
+        let outgoing =
+            Outgoing { method: Method::POST, path, headers: &headers, body, read_timeout };
         let (head, exchange) = self.origin.send(outgoing).await?;
         let mut reply = Reply::begin(call.api(), head, exchange, self.address.host()).await?;
         reply.edits.cache_figure = if call.bypasses_cache() {
@@ -195,8 +218,8 @@ impl Endpoint {
         path: &str,
         body: Option<&Value>,
     ) -> Result<(StatusCode, Bytes), TransportError> {
-        let is_sglang = self.manner().engine == EngineKind::Sglang;
-        let patience = if is_sglang { SGLANG_PROBE_TIMEOUT } else { PROBE_TIMEOUT };
+        let is_sglang = self.dialect().engine == EngineKind::Sglang;
+        let read_timeout = if is_sglang { SGLANG_PROBE_TIMEOUT } else { PROBE_TIMEOUT };
         let headers = || {
             let json = body.map(|_| (CONTENT_TYPE, HeaderValue::from_static("application/json")));
             self.completed(json.into_iter().collect(), true)
@@ -206,13 +229,13 @@ impl Endpoint {
             path: self.uri(path).map_err(|error| TransportError::Broken(error.to_string()))?,
             headers: &headers,
             body: body.map(Value::to_string).unwrap_or_default().into(),
-            patience,
+            read_timeout,
         };
         let whole_exchange = async {
             let (head, exchange) = self.origin.send(outgoing).await?;
             Ok((head.status, exchange.read_all(MAX_PROBE_REPLY_BYTES).await?))
         };
-        let limit = 2 * patience;
+        let limit = 2 * read_timeout;
         let timed = tokio::time::timeout(limit, whole_exchange).await;
         timed.unwrap_or(Err(TransportError::TimedOut(limit)))
     }
@@ -243,5 +266,11 @@ impl Endpoint {
             headers.insert("x-warmlane-probe", HeaderValue::from_static("1"));
         }
         headers
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("address", &self.address).finish_non_exhaustive()
     }
 }

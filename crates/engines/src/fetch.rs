@@ -10,7 +10,7 @@ use crate::TransportError;
 use crate::transport::{Origin, Outgoing};
 
 const MAX_REDIRECTS: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(20);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Why a download failed.
 #[derive(Debug, thiserror::Error)]
@@ -53,7 +53,7 @@ pub async fn fetch(
             path: uri.path_and_query().cloned().map(Uri::from).unwrap_or_default(),
             headers: &|| headers(bearer),
             body: Bytes::new(),
-            patience: PATIENCE,
+            read_timeout: READ_TIMEOUT,
         };
         let (head, exchange) = origin.send(outgoing).await?;
         match (head.status, head.headers.get(LOCATION)) {

@@ -38,3 +38,4 @@ pub use reply::{Reply, ReplyBody};
 pub use rewrite::Ticket;
 pub use stream::{ReplyEdits, StreamParser};
 pub use transport::TransportError;
+pub use {bytes, http, warmlane_core, warmlane_fleet, warmlane_host};

@@ -78,7 +78,7 @@ impl Reply {
     pub fn relay<P: Progress>(self, mut progress: P) -> Response<ReplyBody<P>> {
         let Self { api, head, mut first, rest, is_stream, edits } = self;
         if rest.is_none() {
-            first = settle_whole(first, edits, &mut progress);
+            first = report_whole(first, edits, &mut progress);
         }
         let parser = is_stream.then(|| StreamParser::new(api, edits));
         let mut response = Response::new(ReplyBody { first: Some(first), rest, parser, progress });
@@ -119,7 +119,7 @@ async fn first_event(exchange: &mut Exchange) -> Result<(Bytes, Option<Bytes>), 
 }
 
 /// Reports a whole reply's usage and its end, and gives the body to send.
-fn settle_whole(body: Bytes, edits: ReplyEdits, progress: &mut impl Progress) -> Bytes {
+fn report_whole(body: Bytes, edits: ReplyEdits, progress: &mut impl Progress) -> Bytes {
     let credited = edits.cached_tokens.and_then(|_| {
         let reply = Object::parse(str::from_utf8(&body).ok()?).ok()?;
         Some(Bytes::from(reply.edited(&credit(&reply, edits.cached_tokens))))
@@ -197,5 +197,11 @@ impl<P: Progress + Unpin> Body for ReplyBody<P> {
             (first, None) => SizeHint::with_exact(first.as_ref().map_or(0, Bytes::len) as u64),
             _ => SizeHint::default(),
         }
+    }
+}
+
+impl<P> fmt::Debug for ReplyBody<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReplyBody").field("parser", &self.parser).finish_non_exhaustive()
     }
 }

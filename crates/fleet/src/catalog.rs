@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::{ModelCard, Pools};
+use crate::{Facts, ModelCard, Pools};
 
 /// How to serve one model name.
+#[derive(Debug)]
 pub struct Route {
     card: ModelCard,
     model: Arc<str>,
     pools: Pools,
-    allow: Option<Arc<[Arc<str>]>>,
+    workers: Arc<[Arc<str>]>,
+    /// Whether some workers of the pools do not list the name.
+    is_partial: bool,
 }
 
 impl Route {
@@ -37,7 +40,12 @@ impl Route {
 
     /// The workers that know this name, unless all in the pools do.
     pub fn allow(&self) -> Option<&Arc<[Arc<str>]>> {
-        self.allow.as_ref()
+        self.is_partial.then_some(&self.workers)
+    }
+
+    /// The workers that know this name, whatever their health.
+    pub fn workers(&self) -> &[Arc<str>] {
+        &self.workers
     }
 }
 
@@ -48,10 +56,10 @@ pub enum RouteError {
     /// No model is known at all.
     #[error("no worker has answered yet")]
     NoModels,
-    /// No worker lists it.
+    /// No worker lists the model.
     #[error("no worker serves this model")]
     Unknown,
-    /// It names none, and there are several.
+    /// The request names no model, and there are several.
     #[error("the request names no model, and several are served")]
     Unnamed,
 }
@@ -59,14 +67,15 @@ pub enum RouteError {
 /// The workers of one base model, each with the names that it lists.
 pub(crate) struct Group {
     pub(crate) pools: Pools,
-    pub(crate) workers: Vec<(Arc<str>, Vec<ModelCard>)>,
+    pub(crate) workers: Vec<(Arc<str>, Arc<Facts>)>,
 }
 
 #[derive(Default)]
 pub(crate) struct Catalog {
     /// A name has several routes only where workers list it under different base models.
     routes: BTreeMap<String, Vec<Arc<Route>>>,
-    only_model: Option<Arc<str>>,
+    /// A name of the one model that is served, if there is just one.
+    only_model: Option<String>,
     turn: AtomicUsize,
 }
 
@@ -75,8 +84,8 @@ impl Catalog {
         let mut routes: BTreeMap<String, Vec<Arc<Route>>> = BTreeMap::new();
         for (model, group) in groups {
             let mut servers: BTreeMap<&str, (&ModelCard, Vec<Arc<str>>)> = BTreeMap::new();
-            for (worker, cards) in &group.workers {
-                for card in cards {
+            for (worker, facts) in &group.workers {
+                for card in &facts.models {
                     let (_, workers) = servers.entry(&card.id).or_insert((card, Vec::new()));
                     if workers.last() != Some(worker) {
                         workers.push(worker.clone());
@@ -88,11 +97,16 @@ impl Catalog {
                     card: card.clone(),
                     model: model.clone(),
                     pools: group.pools.clone(),
-                    allow: (workers.len() < group.workers.len()).then(|| workers.into()),
+                    is_partial: workers.len() < group.workers.len(),
+                    workers: workers.into(),
                 }));
             }
         }
-        let only_model = groups.keys().next().filter(|_| groups.len() == 1).cloned();
+        let mut only_model = None;
+        if groups.len() == 1 {
+            let first_worker = groups.values().flat_map(|group| &group.workers).next();
+            only_model = first_worker.and_then(|(_, facts)| Some(facts.base_model()?.id.clone()));
+        }
         Self { routes, only_model, turn: AtomicUsize::new(0) }
     }
 
@@ -108,6 +122,10 @@ impl Catalog {
         let first = self.turn.fetch_add(1, Ordering::Relaxed) % routes.len();
         let mut in_turn = routes[first..].iter().chain(&routes[..first]);
         Ok(in_turn.find(|route| route.pools.can_serve()).unwrap_or(&routes[first]).clone())
+    }
+
+    pub(crate) fn routes_of(&self, name: &str) -> &[Arc<Route>] {
+        self.routes.get(name).map_or(&[], Vec::as_slice)
     }
 
     pub(crate) fn routes(&self) -> Vec<Arc<Route>> {

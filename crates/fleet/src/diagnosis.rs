@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use warmlane_core::{BlockHash, BlockSize, EngineKind, Fidelity, View};
 
-use crate::tally::Tally;
+use crate::window::Window;
 use crate::{Code, EventSocket, Evidence, Problem, StreamNews};
 
 /// How long a prompt's events may trail its reply.
@@ -38,14 +38,14 @@ pub(crate) struct Diagnosis {
     awaited: VecDeque<Awaited>,
     /// Whether anything was stored since the last verdict on awaited prompts.
     stored_lately: bool,
-    unannounced: Tally,
-    unmatched: Tally,
-    wrong_length: Tally,
+    unannounced: Window,
+    unmatched: Window,
+    wrong_length: Window,
     last_lengths: (u32, u32),
-    missed: Tally,
+    missed: Window,
     has_cached: bool,
     missed_openings: VecDeque<BlockHash>,
-    untokenized: Tally,
+    untokenized: Window,
     untokenized_why: String,
 }
 
@@ -54,13 +54,13 @@ pub(crate) struct Setting<'a> {
     pub(crate) engine: EngineKind,
     pub(crate) dp_rank: u32,
     pub(crate) socket: Option<&'a EventSocket>,
-    pub(crate) another_rank_speaks: bool,
+    pub(crate) another_rank_publishes: bool,
     /// Failed checks that make a problem.
-    pub(crate) strikes: u32,
+    pub(crate) threshold: u32,
 }
 
 impl Diagnosis {
-    pub(crate) fn hear(&mut self, news: StreamNews, now: Instant) {
+    pub(crate) fn record_news(&mut self, news: StreamNews, now: Instant) {
         match news {
             StreamNews::Connected => self.away = None,
             StreamNews::Disconnected(why) => {
@@ -74,8 +74,9 @@ impl Diagnosis {
     }
 
     pub(crate) fn stored(&mut self, orphans: bool, now: Instant) {
-        (self.stored_lately, self.has_cached) = (true, true);
-        self.unannounced = Tally::default();
+        self.stored_lately = true;
+        self.has_cached = true;
+        self.unannounced = Window::default();
         self.other_topic = None;
         if orphans {
             self.last_loss = Some(now);
@@ -90,6 +91,14 @@ impl Diagnosis {
 
     pub(crate) fn block_size_changed(&mut self, advertised: BlockSize, published: BlockSize) {
         self.advertised_block_size = (advertised != published).then_some((advertised, published));
+    }
+
+    /// Prompts are tokenized in another way from now on, so earlier ones prove nothing about it.
+    pub(crate) fn forget_token_checks(&mut self) {
+        self.wrong_length = Window::default();
+        self.unmatched = Window::default();
+        self.untokenized = Window::default();
+        self.awaited.clear();
     }
 
     pub(crate) fn is_away(&self) -> bool {
@@ -151,7 +160,7 @@ impl Diagnosis {
     }
 
     /// Judges the prompts whose events have come or are overdue.
-    pub(crate) fn settle(&mut self, overlap: impl Fn(&View) -> u32, now: Instant) {
+    pub(crate) fn judge_awaited(&mut self, overlap: impl Fn(&View) -> u32, now: Instant) {
         let incomplete = self.is_incomplete(now);
         let waiting = self.awaited.len();
         self.awaited.retain(|Awaited { view, since }| {
@@ -179,8 +188,8 @@ impl Diagnosis {
         let stream = setting.socket.and_then(|socket| self.stream_problem(setting, socket, now));
         let others = [
             self.block_size_problem(),
-            self.token_problem(setting.strikes),
-            self.untokenized_problem(setting.strikes),
+            self.token_problem(setting.threshold),
+            self.untokenized_problem(setting.threshold),
             self.miss_problem(setting),
         ];
         stream.into_iter().chain(others.into_iter().flatten()).collect()
@@ -195,7 +204,7 @@ impl Diagnosis {
     ) -> Option<Problem> {
         let (rank, endpoint) = (setting.dp_rank, &socket.endpoint);
         let older_than = |at: &Instant, age: Duration| now.duration_since(*at) >= age;
-        let silent = self.unannounced.failures_in_a_row() >= setting.strikes;
+        let silent = self.unannounced.failures_in_a_row() >= setting.threshold;
         let (code, message) = if let Some((since, why)) = &self.away
             && (silent || older_than(since, RECONNECT_GRACE))
         {
@@ -225,7 +234,7 @@ impl Diagnosis {
                 "rank {rank} served new prompts, but {endpoint} published no events for them. \
                  Check that this is the rank's own event port, and that prefix caching is on"
             );
-            let partly = setting.another_rank_speaks;
+            let partly = setting.another_rank_publishes;
             (if partly { Code::SilentRank } else { Code::EventsSilent }, message)
         } else if self.is_incomplete(now) {
             let remedy = match socket.replay {
@@ -252,15 +261,15 @@ impl Diagnosis {
         Some(Problem::new(Code::BlockSizeMismatch, message))
     }
 
-    fn token_problem(&self, strikes: u32) -> Option<Problem> {
-        let message = if self.wrong_length.failures() >= strikes {
+    fn token_problem(&self, threshold: u32) -> Option<Problem> {
+        let message = if self.wrong_length.failures() >= threshold {
             let (ours, theirs) = self.last_lengths;
             format!(
                 "the router counted {ours} tokens in a prompt where the engine counted {theirs}. \
                  {CHECK_TOKENIZER}"
             )
-        } else if self.unmatched.failures_in_a_row() >= strikes
-            || self.unmatched.failures() >= 3 * strikes
+        } else if self.unmatched.failures_in_a_row() >= threshold
+            || self.unmatched.failures() >= 3 * threshold
         {
             format!(
                 "the blocks that the engine stores do not match the prompts sent to it. \
@@ -272,8 +281,8 @@ impl Diagnosis {
         Some(Problem::new(Code::TokenizerMismatch, message))
     }
 
-    fn untokenized_problem(&self, strikes: u32) -> Option<Problem> {
-        (self.untokenized.failures() >= strikes).then(|| {
+    fn untokenized_problem(&self, threshold: u32) -> Option<Problem> {
+        (self.untokenized.failures() >= threshold).then(|| {
             let message = format!(
                 "the router cannot tokenize prompts that the engine serves ({}), and routes them \
                  by text prefix. {CHECK_TOKENIZER}",
@@ -285,7 +294,7 @@ impl Diagnosis {
 
     fn miss_problem(&self, setting: &Setting<'_>) -> Option<Problem> {
         // A burst on one cold prefix can miss several times by right, so this takes more proof.
-        (self.missed.failures_in_a_row() > 3 * (setting.strikes - 1))
+        (self.missed.failures_in_a_row() > 3 * (setting.threshold - 1))
             .then(|| caching_off(setting.engine, "repeated prompts report 0 cached tokens"))
     }
 }

@@ -3,6 +3,7 @@
 use warmlane_core::{BlockSize, EngineKind};
 
 /// An engine as discovery found it, with the operator's overrides applied.
+#[doc(alias = "EngineInfo")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Facts {
@@ -44,13 +45,36 @@ impl Facts {
         self.models.iter().find(|card| !card.adapter).or(self.models.first())
     }
 
-    /// Whether `other` describes the same engine, apart from its aliases and adapters.
-    pub(crate) fn same_engine(&self, other: &Self) -> bool {
-        let essence = |facts: &Self| Self {
-            models: facts.base_model().cloned().into_iter().collect(),
-            ..facts.clone()
+    /// Whether `other` describes the same caches, so that an index of one holds for the other.
+    pub(crate) fn same_caches(&self, other: &Self) -> bool {
+        fn model(facts: &Facts) -> Option<(&str, Option<&str>)> {
+            facts.base_model().map(|card| (card.id.as_str(), card.source.as_deref()))
+        }
+        self.engine == other.engine
+            && model(self) == model(other)
+            && self.block_size == other.block_size
+            && self.ranks == other.ranks
+            && self.prefix_caching == other.prefix_caching
+    }
+
+    /// Whether `other` runs the same model. Each lists the other's first name, or they share a
+    /// name and loaded their weights from the same place.
+    pub(crate) fn same_model(&self, other: &Self) -> bool {
+        let (Some(ours), Some(theirs)) = (self.base_model(), other.base_model()) else {
+            return false;
         };
-        essence(self) == essence(other)
+        let shares_a_name = || self.base_names().any(|name| other.lists(name));
+        ours.id == theirs.id
+            || self.lists(&theirs.id) && other.lists(&ours.id)
+            || ours.source == theirs.source && shares_a_name()
+    }
+
+    fn base_names(&self) -> impl Iterator<Item = &str> {
+        self.models.iter().filter(|card| !card.adapter).map(|card| card.id.as_str())
+    }
+
+    fn lists(&self, name: &str) -> bool {
+        self.base_names().any(|listed| listed == name)
     }
 }
 

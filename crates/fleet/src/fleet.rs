@@ -1,6 +1,7 @@
 //! The set of workers, and the pools that they form.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
@@ -8,22 +9,28 @@ use warmlane_core::{PoolRole, Target};
 use warmlane_scheduler::{Schedule, Scheduler};
 
 use crate::catalog::{Catalog, Group};
-use crate::{Evidence, Facts, Monitor, Route, RouteError, Signal, State, Worker, WorkerSpec};
+use crate::health::{Outcome, Peers};
+use crate::worker::PoolKey;
+use crate::{
+    Evidence, Facts, Fault, Monitor, Pools, Route, RouteError, Signal, State, Worker, WorkerSpec,
+};
 
-const MAX_WORKERS: usize = 16_384;
-const DEFAULT_STRIKES: u32 = 3;
+/// The failed checks that make a problem. Real traffic fails one or two by chance.
+const DEFAULT_THRESHOLD: u32 = 3;
 
-type PoolKey = (Arc<str>, PoolRole);
 type MakePool = dyn Fn(&str, PoolRole) -> Scheduler + Send + Sync;
 type WrapPool = dyn Fn(Arc<dyn Schedule>) -> Arc<dyn Schedule> + Send + Sync;
 
 /// Every worker, and one scheduler for each model and role among them.
+///
+/// A worker is [added](Self::add) by its URL, [enrolled](Self::enrol) in a pool once discovery has
+/// found its model, and given requests once it has [passed a probe](Self::probed).
 pub struct Fleet {
     make_pool: Box<MakePool>,
     wrap_pool: Box<WrapPool>,
-    strikes: u32,
+    threshold: u32,
     workers: RwLock<BTreeMap<Arc<str>, Arc<Worker>>>,
-    /// Also held through each change of membership, so that catalogs are built in order.
+    /// This lock is also held through each change of membership, so that catalogs are built in order.
     pools: Mutex<BTreeMap<PoolKey, Scheduler>>,
     catalog: RwLock<Catalog>,
 }
@@ -36,17 +43,20 @@ pub enum AddError {
     #[error("there is already a worker named {0:?}")]
     NameTaken(String),
     /// The fleet is at its bound.
-    #[error("the fleet already has {MAX_WORKERS} workers")]
+    #[error("the fleet already has {} workers", Fleet::MAX_WORKERS)]
     Full,
 }
 
 impl Fleet {
+    /// The most workers in a fleet.
+    pub const MAX_WORKERS: usize = 16_384;
+
     /// An empty fleet. `make_pool` is called for a model and role when its first worker enrols.
     pub fn new(make_pool: impl Fn(&str, PoolRole) -> Scheduler + Send + Sync + 'static) -> Self {
         Self {
             make_pool: Box::new(make_pool),
             wrap_pool: Box::new(|pool| pool),
-            strikes: DEFAULT_STRIKES,
+            threshold: DEFAULT_THRESHOLD,
             workers: RwLock::default(),
             pools: Mutex::default(),
             catalog: RwLock::default(),
@@ -55,14 +65,15 @@ impl Fleet {
 
     /// Reports a problem on its first sign. That suits a check with chosen prompts; on real
     /// traffic it would raise false alarms.
+    #[doc(alias = "strict")]
     #[must_use]
     pub fn without_patience(mut self) -> Self {
-        self.strikes = 1;
+        self.threshold = 1;
         self
     }
 
     /// Has requests reach each pool through what `wrap` makes of it, such as a pool that tells other
-    /// routers of its bookings. It is called again whenever the workers or their models change.
+    /// routers of its bookings. `wrap` is called again whenever the workers or their models change.
     #[must_use]
     pub fn with_pool_wrapper(
         mut self,
@@ -72,21 +83,35 @@ impl Fleet {
         self
     }
 
-    /// Adds a worker. It is `starting` until it has been enrolled and has passed a probe.
+    /// Adds a worker, which is `starting` until it has been enrolled and has passed a probe.
+    ///
+    /// # Errors
+    /// If another worker has the name, or the fleet is full.
     pub fn add(&self, spec: WorkerSpec) -> Result<Arc<Worker>, AddError> {
-        let worker = Arc::new(Worker::new(spec, self.strikes));
+        let worker = Arc::new(Worker::new(spec, self.threshold));
         let mut workers = self.workers.write();
         if workers.contains_key(worker.name()) {
             return Err(AddError::NameTaken(worker.name().to_string()));
         }
-        if workers.len() >= MAX_WORKERS {
+        if workers.len() >= Self::MAX_WORKERS {
             return Err(AddError::Full);
         }
         workers.insert(worker.name().clone(), worker.clone());
         Ok(worker)
     }
 
-    /// Takes a worker out of the fleet. Its running requests go on.
+    /// Gives new settings to the worker that `spec` names, if there is one, and returns the handle
+    /// to use from now on. The worker keeps its health, index and load, and goes on serving as it
+    /// was until it is next [enrolled](Self::enrol).
+    pub fn reconfigure(&self, spec: WorkerSpec) -> Option<Arc<Worker>> {
+        let _in_order = self.pools.lock();
+        let mut workers = self.workers.write();
+        let worker = workers.get_mut(spec.name().as_str())?;
+        *worker = Arc::new(worker.with_spec(spec));
+        Some(worker.clone())
+    }
+
+    /// Takes a worker out of the fleet. The requests that it is running go on.
     pub fn remove(&self, name: &str) -> Option<Arc<Worker>> {
         let mut pools = self.pools.lock();
         let worker = self.workers.write().remove(name)?;
@@ -95,27 +120,39 @@ impl Fleet {
         Some(worker)
     }
 
-    /// Seats `worker`'s ranks in their pool, or brings its model names up to date. Returns whether
-    /// it has new [`ranks`](Worker::ranks), whose event streams then need following.
+    /// Puts `worker`'s ranks in their pool, or brings what is known of them up to date. Returns
+    /// whether it has new [`ranks`](Worker::ranks), whose event streams then need following.
+    #[doc(alias = "register")]
     pub fn enrol(&self, worker: &Arc<Worker>, facts: Facts) -> bool {
         let mut pools = self.pools.lock();
-        let is_member = self.worker(worker.name()).is_some_and(|held| Arc::ptr_eq(&held, worker));
-        let is_news = worker.facts().is_none_or(|known| *known != facts);
-        let Some(model) = facts.base_model().filter(|_| is_member && is_news) else {
+        if !self.is_current(worker) || worker.is_enrolled_with(&facts) {
             return false;
-        };
+        }
+        let Some(model) = self.pool_model(worker, &facts) else { return false };
+        let key = (model, worker.spec().role);
         let pool = pools
-            .entry((model.id.as_str().into(), worker.spec().role))
+            .entry(key.clone())
             .or_insert_with_key(|(model, role)| (self.make_pool)(model, *role));
-        let renewed = worker.enrol(facts, pool);
+        let replaced = worker.enrol(facts, key, pool);
         self.rebuild_catalog(&mut pools);
-        renewed
+        // The old ranks close last, so that no request finds the worker in neither place.
+        for rank in replaced.iter().flatten() {
+            rank.close();
+        }
+        replaced.is_some()
+    }
+
+    /// Records how a health probe of `worker` went.
+    pub fn probed(&self, worker: &Worker, result: Result<(), Fault>) {
+        // A probe that began before the worker's address changed says nothing of the new one.
+        if self.is_current(worker) {
+            self.record(worker, Outcome::Probe(result));
+        }
     }
 
     /// Tells `worker` of something that bears on its health.
     pub fn signal(&self, worker: &Worker, signal: Signal) {
-        let matters = matches!(signal, Signal::RequestFailed(_)) || !worker.is_up();
-        worker.observe(signal, matters && self.has_stand_in(worker));
+        self.record(worker, signal.into());
     }
 
     /// The worker called `name`.
@@ -135,8 +172,17 @@ impl Fleet {
     }
 
     /// How to serve `model`. A request may name none while only one is served.
+    ///
+    /// # Errors
+    /// If no worker lists `model`, or it is `None` and several models are served.
     pub fn route(&self, model: Option<&str>) -> Result<Arc<Route>, RouteError> {
         self.catalog.read().find(model)
+    }
+
+    /// Every way to serve `model`. There are several only where workers give one name to different
+    /// models.
+    pub fn routes_of(&self, model: &str) -> Vec<Arc<Route>> {
+        self.catalog.read().routes_of(model).to_vec()
     }
 
     /// The routes of every model name, in order of name.
@@ -144,24 +190,51 @@ impl Fleet {
         self.catalog.read().routes()
     }
 
-    fn has_stand_in(&self, worker: &Worker) -> bool {
-        let pool = pool_of(worker);
+    fn is_current(&self, worker: &Worker) -> bool {
+        self.worker(worker.name()).is_some_and(|held| std::ptr::eq(&*held, worker))
+    }
+
+    /// The name of the pools that an engine with `facts` belongs to: that of the workers which run
+    /// the same model, whichever of its names they list first, or else its own first name.
+    fn pool_model(&self, worker: &Worker, facts: &Facts) -> Option<Arc<str>> {
+        let own_name = &facts.base_model()?.id;
+        let workers = self.workers.read();
+        let known = std::iter::once(worker).chain(workers.values().map(|other| &**other));
+        let same_model = |other: &Worker| other.facts().is_some_and(|f| f.same_model(facts));
+        let shared = known.filter(|other| same_model(other)).find_map(Worker::model);
+        Some(shared.unwrap_or_else(|| own_name.as_str().into()))
+    }
+
+    fn record(&self, worker: &Worker, outcome: Outcome) {
+        // Looking for peers visits every worker, so it is left out where it changes nothing.
+        let peers_matter = matches!(outcome, Outcome::Request(Err(_))) || !worker.is_up();
+        let peers = if peers_matter && self.has_peer(worker) { Peers::Some } else { Peers::None };
+        worker.record(outcome, peers);
+    }
+
+    fn has_peer(&self, worker: &Worker) -> bool {
+        let pool = worker.pool();
         self.workers.read().values().any(|other| {
-            other.name() != worker.name()
-                && other.state() == State::Healthy
-                && pool_of(other) == pool
+            other.name() != worker.name() && other.state() == State::Healthy && other.pool() == pool
         })
+    }
+
+    fn request_failed(&self, target: &Target, outcome: Outcome) {
+        if let Some(worker) = self.worker(target.worker()) {
+            self.record(&worker, outcome);
+            worker.suspect();
+        }
     }
 
     fn rebuild_catalog(&self, pools: &mut BTreeMap<PoolKey, Scheduler>) {
         let mut groups: BTreeMap<Arc<str>, Group> = BTreeMap::new();
         let mut in_use = BTreeMap::new();
         for worker in self.workers() {
-            let (Some(key), Some(facts)) = (pool_of(&worker), worker.facts()) else { continue };
+            let (Some(key), Some(facts)) = (worker.pool(), worker.facts()) else { continue };
             let group = groups
                 .entry(key.0.clone())
-                .or_insert_with(|| Group { pools: crate::Pools::default(), workers: Vec::new() });
-            group.workers.push((worker.name().clone(), facts.models.clone()));
+                .or_insert_with(|| Group { pools: Pools::default(), workers: Vec::new() });
+            group.workers.push((worker.name().clone(), facts));
             if let Some(pool) = pools.remove(&key) {
                 let wrapped = (self.wrap_pool)(Arc::new(pool.clone()));
                 group.pools = std::mem::take(&mut group.pools).with(key.1, wrapped);
@@ -174,21 +247,26 @@ impl Fleet {
     }
 }
 
-fn pool_of(worker: &Worker) -> Option<PoolKey> {
-    Some((worker.facts()?.base_model()?.id.as_str().into(), worker.spec().role))
+impl fmt::Debug for Fleet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fleet").field("workers", &self.workers()).finish_non_exhaustive()
+    }
 }
 
 impl Monitor for Fleet {
     fn failed(&self, target: &Target, signal: Signal) {
-        if let Some(worker) = self.worker(target.worker()) {
-            self.signal(&worker, signal);
-            worker.suspect();
+        self.request_failed(target, signal.into());
+    }
+
+    fn faulted(&self, target: &Target, fault: &Fault) {
+        if fault.cause().blames_worker() {
+            self.request_failed(target, Outcome::Request(Err(fault.clone())));
         }
     }
 
     fn served(&self, target: &Target, evidence: Evidence<'_>) {
         if let Some(worker) = self.worker(target.worker()) {
-            worker.weigh(target.dp_rank(), &evidence);
+            worker.served(target.dp_rank(), &evidence);
         }
     }
 }

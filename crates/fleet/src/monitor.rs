@@ -2,12 +2,22 @@
 
 use warmlane_core::{Target, View};
 
-use crate::Signal;
+use crate::{Fault, Signal};
 
 /// Hears how requests fared on their workers. [`Fleet`](crate::Fleet) is one; `()` ignores it all.
 pub trait Monitor: Send + Sync {
     /// An attempt on `target` failed through no fault of the client.
     fn failed(&self, target: &Target, signal: Signal);
+
+    /// An attempt on `target` failed with `fault`, whoever is to blame. The host calls this, and by
+    /// default the faults that are the worker's are passed on to [`failed`](Self::failed).
+    fn faulted(&self, target: &Target, fault: &Fault) {
+        let cause = fault.cause();
+        if cause.blames_worker() {
+            let signal = if cause.was_sent() { Signal::RequestFailed } else { Signal::Unreachable };
+            self.failed(target, signal(fault.to_string()));
+        }
+    }
 
     /// `target` served a request to its end.
     fn served(&self, target: &Target, evidence: Evidence<'_>);

@@ -1,5 +1,6 @@
 //! The schedulers that serve one model.
 
+use std::fmt;
 use std::sync::Arc;
 
 use warmlane_core::{EngineKind, Layout, PoolRole};
@@ -49,5 +50,11 @@ impl Pools {
         layouts.sort_unstable();
         layouts.dedup();
         layouts
+    }
+}
+
+impl fmt::Debug for Pools {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.pools.iter().map(|(role, _)| role)).finish()
     }
 }

@@ -1,5 +1,7 @@
 //! One data-parallel rank: its seat in a pool, and the record of its event stream.
 
+use std::fmt;
+
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use warmlane_core::{BlockSize, CacheEvent, Layout, Target};
@@ -9,6 +11,7 @@ use crate::diagnosis::{Diagnosis, Setting};
 use crate::{Code, EventSocket, Evidence, Facts, Problem, RankFacts};
 
 /// What an event stream says beside its events.
+#[doc(alias = "StreamStatus")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StreamNews {
@@ -65,6 +68,16 @@ pub struct Rank {
     advertised_block_size: Option<BlockSize>,
     seat: Seat,
     record: Mutex<Record>,
+}
+
+/// What a rank's review needs to know of its worker.
+#[derive(Clone, Copy)]
+pub(crate) struct Context {
+    pub(crate) another_rank_publishes: bool,
+    /// The router's tokens are known to differ from the engine's.
+    pub(crate) tokens_differ: bool,
+    /// The failed checks that make a problem.
+    pub(crate) threshold: u32,
 }
 
 struct Record {
@@ -150,6 +163,7 @@ impl Rank {
     }
 
     /// Notes news of its event stream.
+    #[doc(alias = "notify")]
     pub fn hear(&self, news: StreamNews) {
         let mut record = self.record.lock();
         let counts = &mut record.counts;
@@ -159,7 +173,7 @@ impl Rank {
             StreamNews::Lost(more) => counts.lost = counts.lost.saturating_add(more),
             _ => {}
         }
-        record.diagnosis.hear(news, Instant::now());
+        record.diagnosis.record_news(news, Instant::now());
     }
 
     pub(crate) fn counts(&self) -> EventCounts {
@@ -170,7 +184,25 @@ impl Rank {
         self.record.lock().member.knowledge
     }
 
-    pub(crate) fn weigh(&self, evidence: &Evidence<'_>) {
+    pub(crate) fn set_capacity(&self, tokens: Option<u64>) {
+        let mut record = self.record.lock();
+        if record.member.capacity_tokens != tokens {
+            record.member.capacity_tokens = tokens;
+            self.seat.update(record.member.clone());
+        }
+    }
+
+    /// Others may hold a rank a little longer than its worker does, so it is closed by this call and
+    /// not by its drop.
+    pub(crate) fn close(&self) {
+        self.seat.set_available(false);
+    }
+
+    pub(crate) fn forget_token_checks(&self) {
+        self.record.lock().diagnosis.forget_token_checks();
+    }
+
+    pub(crate) fn served(&self, evidence: &Evidence<'_>) {
         let mut record = self.record.lock();
         let layout = record.member.layout;
         let Some(view) = evidence.views.iter().find(|view| view.layout() == layout) else {
@@ -185,21 +217,17 @@ impl Rank {
 
     /// Its problems now. While one of them makes the index unreliable, the pool also remembers the
     /// prompts that it routes here, so that conversations still come back.
-    pub(crate) fn review(
-        &self,
-        another_rank_speaks: bool,
-        tokens_differ: bool,
-        strikes: u32,
-    ) -> Vec<Problem> {
+    pub(crate) fn review(&self, context: Context) -> Vec<Problem> {
+        let Context { another_rank_publishes, tokens_differ, threshold } = context;
         let now = Instant::now();
         let mut record = self.record.lock();
-        record.diagnosis.settle(|view| self.seat.overlap(view), now);
+        record.diagnosis.judge_awaited(|view| self.seat.overlap(view), now);
         let setting = Setting {
             engine: record.member.layout.engine(),
             dp_rank: self.target.dp_rank(),
             socket: self.socket.as_ref(),
-            another_rank_speaks,
-            strikes,
+            another_rank_publishes,
+            threshold,
         };
         let problems = record.diagnosis.problems(&setting, now);
         let unreliable = tokens_differ || problems.iter().any(|one| spoils_index(one.code()));
@@ -213,6 +241,12 @@ impl Rank {
             self.seat.update(record.member.clone());
         }
         problems
+    }
+}
+
+impl fmt::Debug for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rank").field("target", &self.target).finish_non_exhaustive()
     }
 }
 

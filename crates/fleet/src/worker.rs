@@ -1,112 +1,145 @@
 //! One engine behind one URL.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
-use warmlane_core::{BlockSize, EngineKind, PoolRole};
+use warmlane_core::{EngineKind, PoolRole};
 use warmlane_scheduler::{Knowledge, Scheduler};
 
 use crate::diagnosis::{caching_off, events_off};
-use crate::health::Health;
-use crate::{Code, EventCounts, Evidence, Facts, Problem, Rank, Signal, State, WorkerSpec};
+use crate::health::{Health, Outcome, Peers};
+use crate::rank::Context;
+use crate::{
+    Address, Cause, Code, EventCounts, Evidence, Facts, Problem, Rank, Report, State, WorkerSpec,
+};
+
+/// A pool's model and role.
+pub(crate) type PoolKey = (Arc<str>, PoolRole);
 
 /// A worker of a [`Fleet`](crate::Fleet).
 pub struct Worker {
     name: Arc<str>,
     spec: WorkerSpec,
-    strikes: u32,
-    suspected: Notify,
-    inner: Mutex<Inner>,
+    /// The failed checks that make a problem.
+    threshold: u32,
+    // A change of settings makes a new `Worker`, which shares these two with the old one.
+    suspected: Arc<Notify>,
+    inner: Arc<Mutex<Inner>>,
 }
 
 #[derive(Default)]
 struct Inner {
     health: Health,
-    facts: Option<Arc<Facts>>,
+    enrolment: Option<Enrolment>,
     ranks: Vec<Arc<Rank>>,
-    /// Found by others, and kept until they withdraw them.
+    /// The problems that others have found, until they withdraw them.
     raised: BTreeMap<Code, Problem>,
     /// The kinds of problem that have been warned of and are not over.
     warned: Vec<Code>,
+    engine_tokenizes: bool,
 }
 
-/// A worker at one moment, with its ranks added up.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Report {
-    /// Its name.
-    pub name: Arc<str>,
-    /// Its URL.
-    pub url: String,
-    /// Its pool.
-    pub role: PoolRole,
-    /// Its health.
-    pub state: State,
-    /// What discovery found, once it has answered.
-    pub facts: Option<Arc<Facts>>,
-    /// The block size in use.
-    pub block_size: Option<BlockSize>,
-    /// Whether its index comes from its events alone.
-    pub exact: bool,
-    /// Requests booked there.
-    pub active_requests: u32,
-    /// The KV blocks that they occupy.
-    pub active_blocks: f64,
-    /// Their prompt tokens that are still to be computed.
-    pub prefill_tokens: u64,
-    /// Blocks that the router believes it has cached.
-    pub indexed_blocks: usize,
-    /// What its event streams have carried.
-    pub events: EventCounts,
-    /// What keeps cache routing from working on it.
-    pub problems: Vec<Problem>,
+/// What discovery found, where it found it, and the pool that this put the worker in.
+struct Enrolment {
+    facts: Arc<Facts>,
+    address: Address,
+    pool: PoolKey,
 }
 
 impl Worker {
-    pub(crate) fn new(spec: WorkerSpec, strikes: u32) -> Self {
+    pub(crate) fn new(spec: WorkerSpec, threshold: u32) -> Self {
         let name = spec.name().into();
-        Self { name, spec, strikes, suspected: Notify::new(), inner: Mutex::default() }
+        Self { name, spec, threshold, suspected: Arc::default(), inner: Arc::default() }
     }
 
-    /// Its name, which is unique in the fleet.
+    pub(crate) fn with_spec(&self, spec: WorkerSpec) -> Self {
+        let (suspected, inner) = (self.suspected.clone(), self.inner.clone());
+        Self { name: self.name.clone(), spec, threshold: self.threshold, suspected, inner }
+    }
+
+    /// The worker's name, which is unique in the fleet.
     pub fn name(&self) -> &Arc<str> {
         &self.name
     }
 
-    /// How it was configured.
+    /// How the worker was configured.
     pub fn spec(&self) -> &WorkerSpec {
         &self.spec
     }
 
-    /// Whether it gets new requests.
+    /// Whether the worker gets new requests.
     pub fn state(&self) -> State {
         self.inner.lock().health.state()
     }
 
-    /// Whether it answers, draining or not.
+    /// Whether the worker answers its probes, whether or not it is draining or ready.
     pub fn is_up(&self) -> bool {
         self.inner.lock().health.is_up()
     }
 
-    /// What discovery found.
-    pub fn facts(&self) -> Option<Arc<Facts>> {
-        self.inner.lock().facts.clone()
+    /// Whether the worker is so new that nothing has been found out about it, good or bad.
+    pub fn is_undiscovered(&self) -> bool {
+        let inner = self.inner.lock();
+        inner.enrolment.is_none() && inner.health.fault().is_none()
     }
 
-    /// Its data-parallel ranks; none before it is enrolled.
+    /// What discovery found.
+    pub fn facts(&self) -> Option<Arc<Facts>> {
+        Some(self.inner.lock().enrolment.as_ref()?.facts.clone())
+    }
+
+    /// The model whose pools the worker is in, as [`Route::model`](crate::Route::model) names it.
+    pub fn model(&self) -> Option<Arc<str>> {
+        self.pool().map(|(model, _)| model)
+    }
+
+    /// The worker's data-parallel ranks. There are none before it is enrolled.
     pub fn ranks(&self) -> Vec<Arc<Rank>> {
         self.inner.lock().ranks.clone()
     }
 
-    /// Sends it nothing new from now on. Its running requests go on.
+    /// Sends the worker nothing new from now on. The requests that it is running go on, and so does
+    /// its index.
     pub fn drain(&self) {
-        self.change_health(Health::drain);
+        self.change_health(|health| health.draining = true);
     }
 
-    /// Completes when a request has failed on it, so that a probe can follow at once.
+    /// Undoes [`drain`](Self::drain).
+    pub fn undrain(&self) {
+        self.change_health(|health| health.draining = false);
+    }
+
+    /// Records whether the source that lists the worker holds it ready. A worker that is not ready
+    /// gets no requests, and keeps its index.
+    pub fn set_ready(&self, ready: bool) {
+        self.change_health(|health| health.not_ready = !ready);
+    }
+
+    /// Records whether this worker's prompts are tokenized by an engine, because the router's own
+    /// tokenizer is missing or wrong. A raised [`Code::TokenizerMismatch`] then leaves the index exact.
+    pub fn set_engine_tokenizes(&self, engine_tokenizes: bool) {
+        let mut inner = self.inner.lock();
+        if engine_tokenizes && !inner.engine_tokenizes {
+            for rank in &inner.ranks {
+                rank.forget_token_checks();
+            }
+        }
+        inner.engine_tokenizes = engine_tokenizes;
+    }
+
+    /// What [`set_engine_tokenizes`](Self::set_engine_tokenizes) last recorded.
+    pub fn engine_tokenizes(&self) -> bool {
+        self.inner.lock().engine_tokenizes
+    }
+
+    /// Completes when a request has failed on the worker, so that a probe can follow at once.
+    ///
+    /// # Cancel safety
+    /// A failure that comes while nobody waits completes the next call.
     pub async fn suspected(&self) {
         self.suspected.notified().await;
     }
@@ -121,30 +154,35 @@ impl Worker {
         self.inner.lock().raised.remove(&code);
     }
 
-    /// Its problems now, one of each kind. Each is logged once when it appears and once when it is
-    /// over. Call this a few times a second.
+    /// The worker's problems now, one of each kind. Each is logged once when it appears and once when
+    /// it is over. Call this a few times a second.
     pub fn review(&self) -> Vec<Problem> {
         let mut inner = self.inner.lock();
         let mut problems = self.find_problems(&inner);
         problems.sort_by_key(Problem::code);
         problems.dedup_by_key(|problem| problem.code());
-        let codes: Vec<Code> = problems.iter().map(Problem::code).collect();
+        let mut codes: Vec<Code> = problems.iter().map(Problem::code).collect();
         let worker = &*self.name;
         for problem in problems.iter().filter(|problem| !inner.warned.contains(&problem.code())) {
             tracing::warn!(worker, code = problem.code().as_str(), "{}", problem.message());
         }
-        // While it is away, its other problems are out of sight rather than over.
-        let away = codes == [Code::Unreachable];
-        let (kept, over): (Vec<Code>, Vec<Code>) =
-            inner.warned.iter().filter(|code| !codes.contains(code)).partition(|_| away);
-        for code in over {
-            tracing::info!(worker, code = code.as_str(), "the problem is over");
+        // While a worker does not answer, its other problems are out of sight rather than over.
+        let is_away = codes == [Code::Unreachable];
+        for &code in &inner.warned {
+            if codes.contains(&code) {
+                continue;
+            }
+            if is_away {
+                codes.push(code);
+            } else {
+                tracing::info!(worker, code = code.as_str(), "the problem is over");
+            }
         }
-        inner.warned = [kept, codes].concat();
+        inner.warned = codes;
         problems
     }
 
-    /// Its state, load and problems.
+    /// The worker's state, load and problems.
     pub fn report(&self) -> Report {
         let problems = self.review();
         let inner = self.inner.lock();
@@ -154,9 +192,10 @@ impl Worker {
             url: self.spec.address.to_string(),
             role: self.spec.role,
             state: inner.health.state(),
-            facts: inner.facts.clone(),
+            facts: inner.facts().cloned(),
             block_size: inner.ranks.first().map(|rank| rank.layout().block_size()),
             exact: !inner.ranks.is_empty() && inner.ranks.iter().all(exact),
+            engine_tokenizes: inner.engine_tokenizes,
             active_requests: 0,
             active_blocks: 0.0,
             prefill_tokens: 0,
@@ -176,16 +215,19 @@ impl Worker {
     }
 
     fn find_problems(&self, inner: &Inner) -> Vec<Problem> {
-        if let Some(why) = inner.health.complaint() {
-            let message = format!("{why}. Check that the engine is running, and its URL");
-            return vec![Problem::new(Code::Unreachable, message)];
+        if let Some(fault) = inner.health.fault() {
+            let remedy = match fault.cause() {
+                Cause::Shortage => "Raise the router's limits on open files and ports",
+                _ => "Check that the engine is running, and its URL",
+            };
+            return vec![Problem::new(Code::Unreachable, format!("{fault}. {remedy}"))];
         }
         let mut problems: Vec<Problem> = inner.raised.values().cloned().collect();
+        let Some(facts) = inner.facts() else { return problems };
         // A decode worker is chosen by load, so the state of its cache is nobody's problem.
-        let Some(facts) = inner.facts.as_ref().filter(|_| self.spec.role != PoolRole::Decode)
-        else {
+        if self.spec.role == PoolRole::Decode {
             return problems;
-        };
+        }
         if facts.prefix_caching == Some(false) {
             problems.push(caching_off(facts.engine, "the engine says so"));
             return problems;
@@ -193,52 +235,90 @@ impl Worker {
         if inner.ranks.iter().any(|rank| rank.socket().is_none()) {
             problems.extend(events_off(facts.engine));
         }
-        let speaking = inner.ranks.iter().filter(|rank| rank.counts().stored > 0).count();
-        let tokens_differ = inner.raised.contains_key(&Code::TokenizerMismatch);
+        let publishing = inner.ranks.iter().filter(|rank| rank.counts().stored > 0).count();
+        let tokens_differ =
+            inner.raised.contains_key(&Code::TokenizerMismatch) && !inner.engine_tokenizes;
         for rank in &inner.ranks {
-            let another_speaks = speaking > usize::from(rank.counts().stored > 0);
-            problems.extend(rank.review(another_speaks, tokens_differ, self.strikes));
+            let another_rank_publishes = publishing > usize::from(rank.counts().stored > 0);
+            let threshold = self.threshold;
+            problems.extend(rank.review(Context {
+                another_rank_publishes,
+                tokens_differ,
+                threshold,
+            }));
         }
         problems
     }
 
-    /// Takes `facts`, and returns whether that gave it new ranks in place of the old.
-    pub(crate) fn enrol(&self, facts: Facts, pool: &Scheduler) -> bool {
+    pub(crate) fn pool(&self) -> Option<PoolKey> {
+        Some(self.inner.lock().enrolment.as_ref()?.pool.clone())
+    }
+
+    /// Whether enrolling with `facts` would change nothing.
+    pub(crate) fn is_enrolled_with(&self, facts: &Facts) -> bool {
+        self.inner.lock().enrolment.as_ref().is_some_and(|known| {
+            *known.facts == *facts
+                && known.address == self.spec.address
+                && known.pool.1 == self.spec.role
+        })
+    }
+
+    /// Takes `facts`. If they describe other caches than before, the worker gets new ranks in
+    /// `scheduler`, and the old ones are returned for the caller to close.
+    pub(crate) fn enrol(
+        &self,
+        facts: Facts,
+        pool: PoolKey,
+        scheduler: &Scheduler,
+    ) -> Option<Vec<Arc<Rank>>> {
         let mut inner = self.inner.lock();
-        let renewed = inner.facts.as_ref().is_none_or(|known| !known.same_engine(&facts));
-        if renewed {
-            inner.leave();
-            let join = |rank| Arc::new(Rank::join(pool, &self.name, &facts, rank));
-            inner.ranks = facts.ranks.iter().take(Facts::MAX_RANKS as usize).map(join).collect();
-            inner.offer_seats();
+        let keeps_ranks = inner.enrolment.as_ref().is_some_and(|known| {
+            known.facts.same_caches(&facts)
+                && known.address == self.spec.address
+                && known.pool == pool
+        });
+        let mut replaced = None;
+        if keeps_ranks {
+            for rank in &inner.ranks {
+                rank.set_capacity(facts.kv_tokens);
+            }
+        } else {
+            let join = |rank| Arc::new(Rank::join(scheduler, &self.name, &facts, rank));
+            let ranks = facts.ranks.iter().take(Facts::MAX_RANKS as usize).map(join).collect();
+            replaced = Some(std::mem::replace(&mut inner.ranks, ranks));
+            inner.update_availability();
         }
-        inner.facts = Some(Arc::new(facts));
-        renewed
+        let address = self.spec.address.clone();
+        inner.enrolment = Some(Enrolment { facts: Arc::new(facts), address, pool });
+        replaced
     }
 
     pub(crate) fn leave(&self) {
         let mut inner = self.inner.lock();
-        inner.health.drain();
-        inner.leave();
+        inner.health.draining = true;
+        for rank in inner.ranks.drain(..) {
+            rank.close();
+        }
     }
 
-    pub(crate) fn observe(&self, signal: Signal, replaceable: bool) {
-        if matches!(signal, Signal::Unreachable(_)) {
+    pub(crate) fn record(&self, outcome: Outcome, peers: Peers) {
+        if outcome.cause() == Some(Cause::Refused) {
             self.forget_estimates();
         }
-        self.change_health(|health| health.observe(signal, replaceable, Instant::now()));
+        self.change_health(|health| health.record(outcome, peers, Instant::now()));
     }
 
     pub(crate) fn suspect(&self) {
         self.suspected.notify_one();
     }
 
-    pub(crate) fn weigh(&self, dp_rank: u32, evidence: &Evidence<'_>) {
+    pub(crate) fn served(&self, dp_rank: u32, evidence: &Evidence<'_>) {
         let mut inner = self.inner.lock();
-        inner.health.observe(Signal::RequestServed, true, Instant::now());
-        let rank = inner.ranks.iter().find(|rank| rank.target().dp_rank() == dp_rank);
-        if let Some(rank) = rank.filter(|_| self.spec.role != PoolRole::Decode) {
-            rank.weigh(evidence);
+        inner.health.record(Outcome::Request(Ok(())), Peers::Some, Instant::now());
+        if self.spec.role != PoolRole::Decode
+            && let Some(rank) = inner.ranks.iter().find(|rank| rank.target().dp_rank() == dp_rank)
+        {
+            rank.served(evidence);
         }
     }
 
@@ -246,32 +326,44 @@ impl Worker {
     /// their stream, which can also tell a restart from a broken network.
     fn forget_estimates(&self) {
         let inner = self.inner.lock();
-        if inner.health.is_up() {
-            inner.ranks.iter().filter(|rank| rank.socket().is_none()).for_each(|rank| rank.reset());
+        if inner.health.fault().is_some_and(|fault| fault.cause() == Cause::Refused) {
+            return;
+        }
+        for rank in inner.ranks.iter().filter(|rank| rank.socket().is_none()) {
+            rank.reset();
         }
     }
 
     fn change_health(&self, change: impl FnOnce(&mut Health)) {
         let mut inner = self.inner.lock();
-        let before = inner.health.state();
+        let (state_before, was_up) = (inner.health.state(), inner.health.is_up());
         change(&mut inner.health);
         let state = inner.health.state();
-        if state != before {
-            inner.offer_seats();
-            let engine = inner.facts.as_ref().map(|facts| facts.engine).map(EngineKind::as_str);
+        if state != state_before || inner.health.is_up() != was_up {
+            inner.update_availability();
+        }
+        if state != state_before {
+            let engine = inner.facts().map(|facts| facts.engine).map(EngineKind::as_str);
             tracing::info!(worker = &*self.name, engine, "worker is {}", state.as_str());
         }
     }
 }
 
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
 impl Inner {
-    fn offer_seats(&self) {
-        let available = self.health.state() == State::Healthy;
-        self.ranks.iter().for_each(|rank| rank.seat().set_available(available));
+    fn facts(&self) -> Option<&Arc<Facts>> {
+        self.enrolment.as_ref().map(|enrolment| &enrolment.facts)
     }
 
-    /// Others may hold a rank a little longer, so it is closed here and not left to its drop.
-    fn leave(&mut self) {
-        self.ranks.drain(..).for_each(|rank| rank.seat().set_available(false));
+    fn update_availability(&self) {
+        let available = self.health.state() == State::Healthy;
+        for rank in &self.ranks {
+            rank.seat().set_available(available);
+        }
     }
 }

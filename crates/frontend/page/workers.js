@@ -20,7 +20,7 @@ filter.addEventListener("input", () => showWorkers(fleet));
 export function showWorkers(workers) {
   fleet = workers;
   if (!hasChanged([workers, filter.value, limit])) return;
-  const states = ["healthy", "starting", "draining", "down"].flatMap((state) => {
+  const states = ["healthy", "starting", "draining", "not_ready", "down"].flatMap((state) => {
     const those = workers.filter((worker) => worker.state === state).length;
     return those ? [`${count(those)} ${state}`] : [];
   });

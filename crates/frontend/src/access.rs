@@ -40,11 +40,7 @@ impl Access {
         let offered = bearer(headers).or(headers.get(API_KEY).map(|key| key.as_bytes()));
         if !is_among(offered, &self.api_keys) {
             let message = "a valid API key is needed, as `Authorization: Bearer KEY`";
-            return Err(ApiError::turned_away(
-                StatusCode::UNAUTHORIZED,
-                "invalid_api_key",
-                message,
-            ));
+            return Err(ApiError::rejection(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
         }
         headers.remove(AUTHORIZATION);
         headers.remove(API_KEY);

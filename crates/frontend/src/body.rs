@@ -18,10 +18,10 @@ use crate::error::ApiError;
 /// Bodies up to this size may use the last quarter of the budget, so that a few uploads cannot shut
 /// out ordinary requests.
 const SMALL_BODY_BYTES: usize = 256 << 10;
-/// A body claims up to this many times what has come of it. Claiming it whole would let a few
-/// clients that declare a length and stall shut out all others. Claiming only what has come would
+/// A body reserves up to this many times what has come of it. Reserving it whole would let a few
+/// clients that declare a length and stall shut out all others. Reserving only what has come would
 /// let a crowd of large uploads each fill memory before most were refused.
-const CLAIM_AHEAD: usize = 16;
+const RESERVE_AHEAD: usize = 16;
 /// How long the rest of a refused body is read and thrown away.
 const LINGER: Duration = Duration::from_secs(10);
 
@@ -33,7 +33,7 @@ pub(crate) struct Budget {
 }
 
 /// One body's share of the budget, given back on drop.
-pub(crate) struct Claim {
+pub(crate) struct Reservation {
     budget: Arc<Budget>,
     bytes: usize,
 }
@@ -50,12 +50,12 @@ impl Budget {
     }
 }
 
-impl Claim {
+impl Reservation {
     fn grow_to(&mut self, bytes: usize, limits: &Limits) -> Result<(), ApiError> {
         if bytes > limits.max_body_bytes {
             let message = format!("the body is larger than {} bytes", limits.max_body_bytes);
             let status = StatusCode::PAYLOAD_TOO_LARGE;
-            return Err(ApiError::turned_away(status, "body_too_large", message));
+            return Err(ApiError::rejection(status, "body_too_large", message));
         }
         let Some(more) = bytes.checked_sub(self.bytes).filter(|&more| more > 0) else {
             return Ok(());
@@ -65,14 +65,14 @@ impl Claim {
         let take = |held: usize| held.checked_add(more).filter(|&total| total <= room);
         held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).map_err(|_| {
             let message = "the router holds as many request bytes as it may; try again shortly";
-            ApiError::turned_away(StatusCode::TOO_MANY_REQUESTS, "bytes_in_flight", message)
+            ApiError::rejection(StatusCode::TOO_MANY_REQUESTS, "bytes_in_flight", message)
         })?;
         self.bytes = bytes;
         Ok(())
     }
 }
 
-impl Drop for Claim {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.budget.held.fetch_sub(self.bytes, Ordering::Relaxed);
     }
@@ -84,28 +84,34 @@ pub(crate) async fn read(
     headers: &HeaderMap,
     budget: &Arc<Budget>,
     limits: &Limits,
-) -> Result<(Bytes, Claim), ApiError> {
-    let mut claim = Claim { budget: budget.clone(), bytes: 0 };
+) -> Result<(Bytes, Reservation), ApiError> {
+    let mut reservation = Reservation { budget: budget.clone(), bytes: 0 };
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
-    // A trial claim, given back at once.
-    if let Err(refusal) = (Claim { budget: budget.clone(), bytes: 0 }).grow_to(declared, limits) {
+    // This reservation is given back at once. It only shows whether the declared length would fit.
+    if let Err(refusal) =
+        (Reservation { budget: budget.clone(), bytes: 0 }).grow_to(declared, limits)
+    {
         discard(body, headers);
         return Err(refusal);
     }
-    match timeout(limits.client_timeout, collect(&mut body, &mut claim, limits)).await {
-        Ok(Ok(bytes)) => Ok((bytes, claim)),
+    match timeout(limits.client_timeout, collect(&mut body, &mut reservation, limits)).await {
+        Ok(Ok(bytes)) => Ok((bytes, reservation)),
         Ok(Err(refusal)) => {
             discard(body, &HeaderMap::new());
             Err(refusal)
         }
         Err(_) => {
             let message = format!("the body did not arrive within {:?}", limits.client_timeout);
-            Err(ApiError::turned_away(StatusCode::REQUEST_TIMEOUT, "body_timeout", message))
+            Err(ApiError::rejection(StatusCode::REQUEST_TIMEOUT, "body_timeout", message))
         }
     }
 }
 
-async fn collect(body: &mut Body, claim: &mut Claim, limits: &Limits) -> Result<Bytes, ApiError> {
+async fn collect(
+    body: &mut Body,
+    reservation: &mut Reservation,
+    limits: &Limits,
+) -> Result<Bytes, ApiError> {
     let declared = body.size_hint().exact();
     let mut whole = Vec::new();
     while let Some(frame) = body.frame().await {
@@ -113,11 +119,11 @@ async fn collect(body: &mut Body, claim: &mut Claim, limits: &Limits) -> Result<
         let Ok(data) = frame.map_err(cut_off)?.into_data() else { continue };
         let arrived = whole.len() + data.len();
         let promised = declared.map_or(arrived, |declared| declared as usize);
-        claim.grow_to(promised.min(arrived.saturating_mul(CLAIM_AHEAD)), limits)?;
+        reservation.grow_to(promised.min(arrived.saturating_mul(RESERVE_AHEAD)), limits)?;
         if declared == Some(data.len() as u64) {
             return Ok(data);
         }
-        whole.reserve(claim.bytes.saturating_sub(whole.len()));
+        whole.reserve(reservation.bytes.saturating_sub(whole.len()));
         whole.extend_from_slice(&data);
     }
     Ok(whole.into())

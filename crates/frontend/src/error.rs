@@ -34,7 +34,7 @@ impl ApiError {
         Self { status, code, message: message.into(), is_rejection: false }
     }
 
-    pub(crate) fn turned_away(
+    pub(crate) fn rejection(
         status: StatusCode,
         code: &'static str,
         message: impl Into<Cow<'static, str>>,
@@ -43,7 +43,7 @@ impl ApiError {
     }
 
     pub(crate) fn bad_request(code: &'static str, message: impl Into<Cow<'static, str>>) -> Self {
-        Self::turned_away(StatusCode::BAD_REQUEST, code, message)
+        Self::rejection(StatusCode::BAD_REQUEST, code, message)
     }
 
     /// Logs and counts a request that ends here. The message may quote the client, so it stays out.

@@ -1,5 +1,6 @@
 //! What the routes share, and the traits through which they reach the rest of the router.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -11,7 +12,7 @@ use tracing::Span;
 use warmlane_engines::{Answer, Call, Reply};
 use warmlane_fleet::{AddError, Fleet, WorkerSpec};
 use warmlane_host::Serve;
-use warmlane_observe::{Gauges, Recorder};
+use warmlane_observe::{Gauges, Observer, Recorder};
 use warmlane_prompt::Tokenize;
 
 use crate::body::Budget;
@@ -50,6 +51,16 @@ pub enum TokenizerState {
     Missing,
 }
 
+impl fmt::Debug for TokenizerState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Loading => "Loading",
+            Self::Ready(_) => "Ready",
+            Self::Missing => "Missing",
+        })
+    }
+}
+
 /// Starts and stops following workers, for the admin API.
 pub trait Membership: Send + Sync {
     /// Adds a worker, which joins once it answers.
@@ -64,6 +75,8 @@ pub struct Frontend {
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) host: Arc<HttpHost>,
     pub(crate) recorder: Arc<Recorder>,
+    /// Hears of the requests that are turned away before they reach the host.
+    pub(crate) observer: Arc<dyn Observer>,
     pub(crate) tokenizers: Arc<dyn Tokenizers>,
     pub(crate) membership: Option<Arc<dyn Membership>>,
     pub(crate) trace_context: Option<Box<TraceContext>>,
@@ -85,6 +98,7 @@ impl Frontend {
         Self {
             fleet,
             host,
+            observer: recorder.clone(),
             recorder,
             tokenizers: Arc::new(()),
             membership: None,
@@ -96,6 +110,13 @@ impl Frontend {
             access: RwLock::default(),
             closing: AtomicBool::new(false),
         }
+    }
+
+    /// Tells `observer`, in place of the recorder, of the requests that are turned away before they
+    /// reach the host. It should be the host's own observer.
+    #[must_use]
+    pub fn with_observer(self, observer: Arc<dyn Observer>) -> Self {
+        Self { observer, ..self }
     }
 
     /// Tokenizes prompts with `tokenizers`.
@@ -169,5 +190,11 @@ impl Frontend {
 
     pub(crate) fn access(&self) -> Arc<Access> {
         self.access.read().clone()
+    }
+}
+
+impl fmt::Debug for Frontend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Frontend").field("limits", &self.limits).finish_non_exhaustive()
     }
 }

@@ -14,7 +14,7 @@ use warmlane_host::Job;
 use warmlane_prompt::{Request, RequestKind, TextPrefix};
 use warmlane_scheduler::Ask;
 
-use crate::body::{self, Claim};
+use crate::body::{self, Reservation};
 use crate::error::{ApiError, quoted};
 use crate::hints::Hints;
 use crate::{Frontend, TokenizerState};
@@ -29,7 +29,7 @@ struct Arrival {
     api: Option<Api>,
     head: Parts,
     body: Bytes,
-    claim: Claim,
+    reservation: Reservation,
     hints: Option<Hints>,
     received: Instant,
 }
@@ -43,9 +43,10 @@ impl Frontend {
         body: Body,
         with_hints: bool,
     ) -> Result<(Arc<Route>, Job<Call>), ApiError> {
-        let (body, claim) = body::read(body, &head.headers, &self.budget, &self.limits).await?;
+        let (body, reservation) =
+            body::read(body, &head.headers, &self.budget, &self.limits).await?;
         let hints = with_hints.then(|| Hints::from_headers(&head.headers)).transpose()?;
-        let arrival = Arrival { id, api, head, body, claim, hints, received: Instant::now() };
+        let arrival = Arrival { id, api, head, body, reservation, hints, received: Instant::now() };
         if is_light(&arrival.body) {
             return self.prepare(arrival);
         }
@@ -56,14 +57,14 @@ impl Frontend {
         });
         prepared.await.unwrap_or_else(|_| {
             let message = "the router failed while reading the request";
-            Err(ApiError::turned_away(StatusCode::INTERNAL_SERVER_ERROR, "internal", message))
+            Err(ApiError::rejection(StatusCode::INTERNAL_SERVER_ERROR, "internal", message))
         })
     }
 
     fn prepare(&self, arrival: Arrival) -> Result<(Arc<Route>, Job<Call>), ApiError> {
-        let Arrival { id, api, head, body, claim, hints, received } = arrival;
+        let Arrival { id, api, head, body, reservation, hints, received } = arrival;
         let call = Call::new(api.unwrap_or(Api::Chat), head.headers, body)?;
-        let call = call.with_query(head.uri.query()).holding(claim);
+        let call = call.with_query(head.uri.query()).holding(reservation);
         let body = call.body();
         let route = self.route_of(&call)?;
         let kind = match api {
@@ -153,9 +154,9 @@ pub(crate) fn no_route(error: RouteError, name: Option<&str>) -> ApiError {
         RouteError::Unknown => {
             let name = quoted(name.unwrap_or_default());
             let message = format!("the model {name} does not exist; see /v1/models");
-            ApiError::turned_away(StatusCode::NOT_FOUND, "model_not_found", message)
+            ApiError::rejection(StatusCode::NOT_FOUND, "model_not_found", message)
         }
         RouteError::Unnamed => ApiError::bad_request("invalid_model", error.to_string()),
-        _ => ApiError::turned_away(StatusCode::SERVICE_UNAVAILABLE, "no_worker", error.to_string()),
+        _ => ApiError::rejection(StatusCode::SERVICE_UNAVAILABLE, "no_worker", error.to_string()),
     }
 }

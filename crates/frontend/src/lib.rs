@@ -2,16 +2,19 @@
 //!
 //! A [`Frontend`] reads a request, finds its model in the fleet, has it tokenized, and gives it to
 //! a host. Its routes are ordinary `axum` routers, which [`serve`] runs within stated [`Limits`].
+//! Nothing here discovers or probes workers; `warmlane-router` adds that, and gives a whole router.
 //!
 //! ```
 //! use std::sync::Arc;
 //!
-//! use warmlane_engines::Engines;
-//! use warmlane_fleet::Fleet;
+//! use warmlane_frontend::warmlane_engines::Engines;
+//! use warmlane_frontend::warmlane_fleet::Fleet;
+//! use warmlane_frontend::warmlane_host::Host;
+//! use warmlane_frontend::warmlane_observe::Recorder;
+//! use warmlane_frontend::warmlane_scheduler::{
+//!     DEFAULT_POLICY, PoolConfig, Scheduler, Settings, policy_named,
+//! };
 //! use warmlane_frontend::{Frontend, Limits, serve};
-//! use warmlane_host::Host;
-//! use warmlane_observe::Recorder;
-//! use warmlane_scheduler::{DEFAULT_POLICY, PoolConfig, Scheduler, Settings, policy_named};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> std::io::Result<()> {
@@ -46,3 +49,7 @@ pub use access::Access;
 pub use frontend::{Frontend, HttpHost, Membership, TokenizerState, Tokenizers, TraceContext};
 pub use limits::Limits;
 pub use server::serve;
+pub use {
+    axum, http, warmlane_engines, warmlane_fleet, warmlane_host, warmlane_observe, warmlane_prompt,
+    warmlane_scheduler,
+};

@@ -51,7 +51,7 @@ async fn infer(frontend: Arc<Frontend>, api: Api, request: Request) -> Response 
     }
     let forwarded = forward(&frontend, id, api, head, body).instrument(span.clone()).await;
     let mut response = forwarded.unwrap_or_else(|error| {
-        span.in_scope(|| error.report(&*frontend.recorder));
+        span.in_scope(|| error.report(&*frontend.observer));
         error.into_response()
     });
     set(response.headers_mut(), REQUEST_ID, id_header);

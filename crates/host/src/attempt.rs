@@ -8,15 +8,18 @@ use warmlane_fleet::Pools;
 use warmlane_observe::{CachedTokens, Decided, Observation};
 use warmlane_scheduler::{Ask, Refusal};
 
-use crate::guard::Held;
+use crate::backend::{Backend, FailureKind, Handshake};
+use crate::guard::{Booked, RequestGuard};
 use crate::handoff::{Handoff, PrefillLeg};
-use crate::{Backend, FailureKind, Handshake, Host, Job, Order, RequestGuard, ServeError};
+use crate::order::Order;
+use crate::sender::Sender;
+use crate::serve::{Job, ServeError};
 
 type Outcome<T, B> = Result<T, ServeError<<B as Backend>::Answer>>;
 
 /// What lasts from one attempt at a request to the next.
 pub(crate) struct Attempts<'a, B: Backend> {
-    host: &'a Host<B>,
+    sender: &'a Sender<B>,
     pools: &'a Pools,
     job: Job<B::Request>,
     guard: &'a mut RequestGuard,
@@ -29,13 +32,13 @@ pub(crate) struct Attempts<'a, B: Backend> {
 
 impl<'a, B: Backend> Attempts<'a, B> {
     pub(crate) fn new(
-        host: &'a Host<B>,
+        sender: &'a Sender<B>,
         pools: &'a Pools,
         job: Job<B::Request>,
         guard: &'a mut RequestGuard,
     ) -> Self {
         let routing_since = Some(job.received);
-        Self { host, pools, job, guard, handoff: None, retrying: false, routing_since }
+        Self { sender, pools, job, guard, handoff: None, retrying: false, routing_since }
     }
 
     pub(crate) fn ask(&mut self) -> &mut Ask {
@@ -43,24 +46,25 @@ impl<'a, B: Backend> Attempts<'a, B> {
     }
 
     pub(crate) fn give_up_booking(&mut self) {
-        self.guard.let_go();
+        self.guard.release();
         self.retrying = true;
     }
 
     pub(crate) async fn next(&mut self) -> Outcome<(B::Reply, Target), B> {
-        let split = self.host.splits(self.pools, &self.job, false);
+        let split = self.sender.splits(self.pools, &self.job);
         let role = if split { PoolRole::Decode } else { PoolRole::Aggregated };
-        let mut ask = ask_for(role, &self.job);
+        let mut ask = self.job.ask_for(role);
         ask.local_prefill = split && self.handoff.is_none() && !self.wants_prefill_pool();
         let held = self.book(role, &ask).await?;
         let decision = held.decision.clone();
         self.guard.hold(held);
         if std::mem::take(&mut self.retrying) {
-            self.host.witnesses.observer.observe(Observation::Retried);
+            self.sender.reporters.observer.observe(Observation::Retried);
         }
-        let (reply, remote_prefill) = match split {
-            true => self.split(&decision).await?,
-            false => (self.send(decision.winner(), None).await?, None),
+        let (reply, remote_prefill) = if split {
+            self.split(&decision).await?
+        } else {
+            (self.send(decision.winner(), None).await?, None)
         };
         self.guard.answered(remote_prefill);
         Ok((reply, decision.winner().clone()))
@@ -74,19 +78,19 @@ impl<'a, B: Backend> Attempts<'a, B> {
         self.job.splittable && (self.pools.has(PoolRole::Prefill) || self.pinned_to_prefill())
     }
 
-    async fn book(&mut self, role: PoolRole, ask: &Ask) -> Result<Held, Refusal> {
+    async fn book(&mut self, role: PoolRole, ask: &Ask) -> Result<Booked, Refusal> {
         let since = self.routing_since.take().unwrap_or_else(Instant::now);
         let placement = self.pools.get(role).ok_or(Refusal::NoWorker)?.schedule(ask).await?;
         let decision = Arc::new(placement.decision);
         let mut decided = Decided::new(decision.clone());
         decided.queued = placement.waited;
         decided.routing = since.elapsed().saturating_sub(placement.waited);
-        self.host.witnesses.observer.observe(Observation::Decided(decided));
-        Ok(Held { booking: placement.booking, decision })
+        self.sender.reporters.observer.observe(Observation::Decided(decided));
+        Ok(Booked { booking: placement.booking, decision })
     }
 
     async fn send(&self, target: &Target, ticket: Option<&B::Ticket>) -> Outcome<B::Reply, B> {
-        let sent = self.host.backend.send(&self.job.request, target, ticket).await;
+        let sent = self.sender.backend.send(&self.job.request, target, ticket).await;
         sent.map_err(|failure| ServeError::Failed { target: target.clone(), failure })
     }
 
@@ -100,26 +104,26 @@ impl<'a, B: Backend> Attempts<'a, B> {
             },
         };
         // Some engines leave the figure out on a miss.
-        self.host.backend.credit_prefill(&mut reply, cached.delivered.unwrap_or(0));
+        self.sender.backend.credit_prefill(&mut reply, cached.delivered.unwrap_or(0));
         Ok((reply, Some(cached)))
     }
 
     /// The prefill worker's booking, or `None` if the decode worker is to serve alone.
-    async fn book_prefill(&mut self, decode: &Decision) -> Result<Option<Held>, Refusal> {
+    async fn book_prefill(&mut self, decode: &Decision) -> Result<Option<Booked>, Refusal> {
         let may_go_alone =
-            self.host.backend.serves_alone(decode.winner()) && !self.pinned_to_prefill();
-        let skip = self.host.skip.filter(|_| may_go_alone);
+            self.sender.backend.serves_alone(decode.winner()) && !self.pinned_to_prefill();
+        let skip = if may_go_alone { self.sender.skip } else { None };
         let booked = match Order::after(decode, self.wants_prefill_pool(), skip) {
             Order::DecodeAlone => Err(Refusal::NoWorker),
             Order::RemotePrefill => {
-                self.book(PoolRole::Prefill, &ask_for(PoolRole::Prefill, &self.job)).await
+                self.book(PoolRole::Prefill, &self.job.ask_for(PoolRole::Prefill)).await
             }
         };
         match booked {
             Ok(held) => Ok(Some(held)),
             Err(Refusal::NoWorker) if may_go_alone => Ok(None),
             Err(refusal) => {
-                self.guard.let_go();
+                self.guard.release();
                 Err(refusal)
             }
         }
@@ -127,14 +131,14 @@ impl<'a, B: Backend> Attempts<'a, B> {
 
     async fn both_legs(
         &mut self,
-        prefill: Held,
+        prefill: Booked,
         decode: &Target,
     ) -> Outcome<(B::Reply, CachedTokens), B> {
-        let handshake = self.host.backend.handshake(prefill.decision.winner());
-        let leg = PrefillLeg::new(self.host, self.pools, &self.job);
+        let handshake = self.sender.backend.handshake(prefill.decision.winner());
+        let leg = PrefillLeg::new(self.sender, self.pools, &self.job);
         match handshake {
             Handshake::Sequential => {
-                let handoff = leg.run_apart(prefill).await?;
+                let handoff = leg.run_detached(prefill).await?;
                 self.collect(decode, handoff).await
             }
             Handshake::Concurrent(ticket) => {
@@ -166,17 +170,4 @@ impl<'a, B: Backend> Attempts<'a, B> {
         }
         Err(error)
     }
-}
-
-/// What to ask of the pool for `role`.
-pub(crate) fn ask_for<R>(role: PoolRole, job: &Job<R>) -> Ask {
-    let mut ask = job.ask.clone();
-    if role != job.pinned_role {
-        ask.pin = None;
-    }
-    if role == PoolRole::Prefill {
-        // The leg's end is its first and only token, whether or not the client streams.
-        (ask.streamed, ask.expected_output_tokens) = (true, None);
-    }
-    ask
 }

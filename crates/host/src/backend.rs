@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use warmlane_core::Target;
-use warmlane_fleet::Usage;
+use warmlane_fleet::{Cause, Fault, Usage};
 
 /// Sends requests to workers. Dropping one of its futures must end the work on the engine.
 ///
@@ -107,28 +107,68 @@ pub enum FailureKind {
     Unreachable,
 }
 
+impl From<Cause> for FailureKind {
+    fn from(cause: Cause) -> Self {
+        match cause {
+            Cause::ClientError => Self::Invalid,
+            Cause::Busy | Cause::Shortage => Self::Busy,
+            Cause::Refused | Cause::Unreachable => Self::Unreachable,
+            _ => Self::Faulted,
+        }
+    }
+}
+
 /// An attempt that failed before any output.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{why}")]
 #[non_exhaustive]
 pub struct Failure<A> {
-    /// What it means.
+    /// What the failure means for the request.
     pub kind: FailureKind,
-    /// The cause, for the log. It holds nothing of the prompt.
+    /// A message for the log, which holds nothing of the prompt.
     pub why: String,
     /// The engine's own account, if it gave one.
     pub answer: Option<A>,
+    cause: Option<Cause>,
 }
 
 impl<A> Failure<A> {
     /// A failure that the engine gave no account of.
     pub fn new(kind: FailureKind, why: impl Into<String>) -> Self {
-        Self { kind, why: why.into(), answer: None }
+        Self { kind, why: why.into(), answer: None, cause: None }
+    }
+
+    /// A failure whose [`Cause`] is known, which says more than its kind does.
+    pub fn caused_by(cause: Cause, why: impl Into<String>) -> Self {
+        Self { cause: Some(cause), ..Self::new(cause.into(), why) }
+    }
+
+    /// What went wrong: the cause that was given, or else the usual one for this kind.
+    pub fn cause(&self) -> Cause {
+        // `kind` is a public field, so it may have been changed since the cause was given.
+        let given = self.cause.filter(|&cause| FailureKind::from(cause) == self.kind);
+        given.unwrap_or(match self.kind {
+            FailureKind::Invalid => Cause::ClientError,
+            FailureKind::Busy => Cause::Busy,
+            FailureKind::Unreachable => Cause::Refused,
+            FailureKind::Faulted if self.answer.is_some() => Cause::ServerError,
+            FailureKind::Faulted => Cause::Broken,
+        })
+    }
+
+    pub(crate) fn fault(&self) -> Fault {
+        Fault::new(self.cause(), &self.why)
     }
 
     /// Adds the engine's account.
     #[must_use]
     pub fn with_answer(self, answer: A) -> Self {
         Self { answer: Some(answer), ..self }
+    }
+}
+
+impl<A> From<Fault> for Failure<A> {
+    fn from(fault: Fault) -> Self {
+        Self::caused_by(fault.cause(), fault.to_string())
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::Span;
 use warmlane_core::{Decision, Prompt, RequestId};
-use warmlane_fleet::{Evidence, Monitor, Signal, Usage};
+use warmlane_fleet::{Cause, Evidence, Fault, Monitor, Usage};
 use warmlane_observe::{CachedTokens, Ended, Observation, Observer, Outcome};
 use warmlane_scheduler::{Ask, Booking};
 
@@ -28,28 +28,37 @@ pub trait Progress {
 
     /// The reply ended early, through the worker's fault. `why` holds nothing of the prompt.
     fn fail(&mut self, _why: &str) {}
+
+    /// The reply ended early with `fault`, which may be the client's mistake too. Readers that know
+    /// the cause call this, and by default it is passed on to [`fail`](Self::fail).
+    fn faulted(&mut self, fault: Fault) {
+        self.fail(&fault.to_string());
+    }
 }
 
-/// Who hears of a request.
+/// `()` ignores a reply's progress.
+impl Progress for () {}
+
+/// The two that a request is reported to.
 #[derive(Clone)]
-pub(crate) struct Witnesses {
+pub(crate) struct Reporters {
     pub(crate) observer: Arc<dyn Observer>,
     pub(crate) monitor: Arc<dyn Monitor>,
 }
 
-impl Default for Witnesses {
+impl Default for Reporters {
     fn default() -> Self {
         Self { observer: Arc::new(()), monitor: Arc::new(()) }
     }
 }
 
 /// A booking, with the decision that made it.
-pub(crate) struct Held {
+pub(crate) struct Booked {
     pub(crate) booking: Booking,
     pub(crate) decision: Arc<Decision>,
 }
 
-impl Held {
+impl Booked {
     /// Ends a booking whose worker has done its part, and lets the fleet learn from it.
     pub(crate) fn finish(
         mut self,
@@ -75,13 +84,13 @@ impl Held {
 /// It releases the prefill at the first token, and everything on [`complete`](Progress::complete),
 /// [`fail`](Progress::fail) or drop. A drop without either counts as the client leaving.
 pub struct RequestGuard {
-    witnesses: Witnesses,
+    reporters: Reporters,
     span: Span,
     id: RequestId,
     prompt: Prompt,
     untokenized: Option<String>,
     received: Instant,
-    held: Option<Held>,
+    held: Option<Booked>,
     /// The reuse on the worker that computed the prompt, where that was another.
     remote_prefill: Option<CachedTokens>,
     answered: bool,
@@ -94,19 +103,19 @@ pub struct RequestGuard {
 impl RequestGuard {
     /// Guards a booking that was made for `ask` outside a [`Host`](crate::Host).
     pub fn new(ask: &Ask, decision: Decision, booking: Booking) -> Self {
-        let mut guard = Self::unbooked(Witnesses::default(), ask, None, Instant::now());
-        guard.hold(Held { booking, decision: Arc::new(decision) });
+        let mut guard = Self::unbooked(Reporters::default(), ask, None, Instant::now());
+        guard.hold(Booked { booking, decision: Arc::new(decision) });
         guard
     }
 
     pub(crate) fn unbooked(
-        witnesses: Witnesses,
+        reporters: Reporters,
         ask: &Ask,
         untokenized: Option<String>,
         received: Instant,
     ) -> Self {
         Self {
-            witnesses,
+            reporters,
             span: Span::current(),
             id: ask.id.clone(),
             prompt: ask.prompt.clone(),
@@ -122,12 +131,12 @@ impl RequestGuard {
         }
     }
 
-    pub(crate) fn hold(&mut self, held: Held) {
+    pub(crate) fn hold(&mut self, held: Booked) {
         self.held = Some(held);
     }
 
     /// Gives back the booking of an attempt that failed.
-    pub(crate) fn let_go(&mut self) {
+    pub(crate) fn release(&mut self) {
         self.held = None;
     }
 
@@ -149,13 +158,15 @@ impl RequestGuard {
             ended.cached = self.answered.then(|| self.remote_prefill.unwrap_or_else(local));
             if outcome == Outcome::Completed {
                 let mut usage = self.usage;
-                // After a remote prefill, the figure says nothing of this worker's own cache.
-                usage.cached_tokens = usage.cached_tokens.filter(|_| self.remote_prefill.is_none());
+                if self.remote_prefill.is_some() {
+                    // After a remote prefill, the figure says nothing of this worker's own cache.
+                    usage.cached_tokens = None;
+                }
                 let untokenized = self.untokenized.as_deref();
-                held.finish(&self.prompt, usage, untokenized, &*self.witnesses.monitor);
+                held.finish(&self.prompt, usage, untokenized, &*self.reporters.monitor);
             }
         }
-        self.witnesses.observer.observe(Observation::Ended(ended));
+        self.reporters.observer.observe(Observation::Ended(ended));
     }
 }
 
@@ -181,7 +192,7 @@ impl Progress for RequestGuard {
                 Observation::FirstToken(*self.ttft.insert(now - self.received))
             }
         };
-        self.witnesses.observer.observe(observation);
+        self.reporters.observer.observe(observation);
     }
 
     fn output(&mut self, choice: u32, total: u32) {
@@ -199,12 +210,24 @@ impl Progress for RequestGuard {
     }
 
     fn fail(&mut self, why: &str) {
+        self.faulted(Fault::new(Cause::Broken, why));
+    }
+
+    fn faulted(&mut self, fault: Fault) {
         if let Some(held) = &self.held {
-            let (request_id, target) = (self.id.as_str(), held.decision.winner());
-            tracing::warn!(parent: &self.span, request_id, worker = target.worker(), why, "reply broke");
-            self.witnesses.monitor.failed(target, Signal::RequestFailed(why.to_owned()));
+            let target = held.decision.winner();
+            tracing::warn!(
+                parent: &self.span,
+                request_id = self.id.as_str(),
+                worker = target.worker(),
+                cause = fault.cause().as_str(),
+                why = %fault,
+                "reply broke"
+            );
+            self.reporters.monitor.faulted(target, &fault);
         }
-        self.end(Outcome::Failed);
+        let is_clients = fault.cause() == Cause::ClientError;
+        self.end(if is_clients { Outcome::Invalid } else { Outcome::Failed });
     }
 }
 

@@ -12,9 +12,10 @@ use warmlane_fleet::Pools;
 use warmlane_observe::{CachedTokens, Observation};
 use warmlane_scheduler::Ask;
 
-use crate::attempt::ask_for;
-use crate::guard::{Held, Witnesses, cached_tokens};
-use crate::{Backend, Failure, FailureKind, Host, Job, ServeError};
+use crate::backend::{Backend, Failure, FailureKind};
+use crate::guard::{Booked, Reporters, cached_tokens};
+use crate::sender::Sender;
+use crate::serve::{Job, ServeError};
 
 /// How long a cancelled prefill may go on. Its reply may be on the way already, and closing the
 /// connection then would lose the ticket while the blocks stay held.
@@ -25,7 +26,7 @@ const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(20);
 /// All that a prefill leg needs, owned, so that it and its clean-up can outlive the request.
 pub(crate) struct PrefillLeg<B: Backend> {
     backend: Arc<B>,
-    witnesses: Witnesses,
+    reporters: Reporters,
     clean_ups: Arc<Semaphore>,
     pools: Pools,
     request: Arc<B::Request>,
@@ -34,13 +35,13 @@ pub(crate) struct PrefillLeg<B: Backend> {
 }
 
 impl<B: Backend> PrefillLeg<B> {
-    pub(crate) fn new(host: &Host<B>, pools: &Pools, job: &Job<B::Request>) -> Self {
-        let mut ask = ask_for(PoolRole::Decode, job);
+    pub(crate) fn new(sender: &Sender<B>, pools: &Pools, job: &Job<B::Request>) -> Self {
+        let mut ask = job.ask_for(PoolRole::Decode);
         ask.pin = None;
         Self {
-            backend: host.backend.clone(),
-            witnesses: host.witnesses.clone(),
-            clean_ups: host.clean_ups.clone(),
+            backend: sender.backend.clone(),
+            reporters: sender.reporters.clone(),
+            clean_ups: sender.clean_ups.clone(),
             pools: pools.clone(),
             request: job.request.clone(),
             ask,
@@ -49,7 +50,7 @@ impl<B: Backend> PrefillLeg<B> {
 
     pub(crate) async fn run(
         self,
-        mut held: Held,
+        mut held: Booked,
         ticket: Option<&B::Ticket>,
     ) -> Result<Handoff<B>, ServeError<B::Answer>> {
         let target = held.decision.winner().clone();
@@ -57,12 +58,15 @@ impl<B: Backend> PrefillLeg<B> {
         let prefilled = prefilled.map_err(|failure| ServeError::Failed { target, failure })?;
         let cached = cached_tokens(&held.decision, prefilled.usage);
         held.booking.first_token();
-        held.finish(&self.ask.prompt, prefilled.usage, None, &*self.witnesses.monitor);
+        held.finish(&self.ask.prompt, prefilled.usage, None, &*self.reporters.monitor);
         Ok(Handoff { cached, owed: prefilled.ticket.map(|ticket| (ticket, self)) })
     }
 
     /// Runs a sequential prefill in a task of its own, which outlasts a cancelled request briefly.
-    pub(crate) async fn run_apart(self, held: Held) -> Result<Handoff<B>, ServeError<B::Answer>> {
+    pub(crate) async fn run_detached(
+        self,
+        held: Booked,
+    ) -> Result<Handoff<B>, ServeError<B::Answer>> {
         let target = held.decision.winner().clone();
         let (mut sender, receiver) = oneshot::channel();
         let task = async move {
@@ -128,7 +132,7 @@ impl<B: Backend> Drop for Handoff<B> {
             return;
         };
         runtime.spawn(async move {
-            let (observer, id) = (leg.witnesses.observer.clone(), leg.ask.id.clone());
+            let (observer, id) = (leg.reporters.observer.clone(), leg.ask.id.clone());
             let released = leg.release(ticket).await;
             if let Err(why) = &released {
                 let request_id = id.as_str();

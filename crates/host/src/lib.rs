@@ -8,10 +8,13 @@
 //! ```
 //! use std::sync::Arc;
 //!
-//! use warmlane_core::{BlockSize, EngineKind, Layout, Namespace, PoolRole, RequestId, Target, View};
+//! use warmlane_host::warmlane_core::{
+//!     BlockSize, EngineKind, Layout, Namespace, PoolRole, RequestId, Target, View,
+//! };
+//! use warmlane_host::warmlane_scheduler::{
+//!     Ask, Member, PoolConfig, Scheduler, Settings, policy_named,
+//! };
 //! use warmlane_host::{Backend, Failure, Host, Job, Pools, Progress, Serve, async_trait};
-//! use warmlane_scheduler::{Ask, Member, PoolConfig, Scheduler};
-//! use warmlane_selector::{Settings, policy_named};
 //!
 //! struct Echo;
 //!
@@ -53,6 +56,8 @@ mod guard;
 mod handoff;
 mod host;
 mod order;
+mod retry;
+mod sender;
 mod serve;
 
 pub use async_trait::async_trait;
@@ -61,4 +66,5 @@ pub use guard::{Progress, RequestGuard};
 pub use host::Host;
 pub use order::{Order, SkipRule};
 pub use serve::{Job, Serve, ServeError, Served};
-pub use warmlane_fleet::{Pools, Usage};
+pub use warmlane_fleet::{Cause, Fault, Pools, Usage};
+pub use {warmlane_core, warmlane_fleet, warmlane_observe, warmlane_scheduler};

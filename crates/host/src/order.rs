@@ -9,9 +9,9 @@ use warmlane_core::Decision;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SkipRule {
-    /// Fewer tokens than this must be uncached on the decode worker…
+    /// The rule holds only if the decode worker lacks fewer tokens of the prompt than this.
     pub uncached_tokens: u32,
-    /// …and less than this share of the prompt.
+    /// The rule holds only if the decode worker lacks less than this share of the prompt.
     pub uncached_share: f64,
 }
 

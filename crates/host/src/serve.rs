@@ -9,7 +9,8 @@ use warmlane_fleet::Pools;
 use warmlane_observe::Decided;
 use warmlane_scheduler::{Ask, Refusal};
 
-use crate::{Failure, RequestGuard};
+use crate::backend::Failure;
+use crate::guard::RequestGuard;
 
 /// Routes and sends requests. [`Host`](crate::Host) is one.
 #[async_trait]
@@ -61,6 +62,20 @@ impl<R> Job<R> {
             untokenized: None,
             received: Instant::now(),
         }
+    }
+
+    /// What to ask of the pool for `role`.
+    pub(crate) fn ask_for(&self, role: PoolRole) -> Ask {
+        let mut ask = self.ask.clone();
+        if role != self.pinned_role {
+            ask.pin = None;
+        }
+        if role == PoolRole::Prefill {
+            // The leg's end is its first and only token, whether or not the client streams.
+            ask.streamed = true;
+            ask.expected_output_tokens = None;
+        }
+        ask
     }
 }
 

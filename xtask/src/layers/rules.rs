@@ -9,11 +9,12 @@ pub(super) const LAYERS: &[&[&str]] = &[
     &["host"],
     &["kv-events", "prompt", "engines", "replica"],
     &["frontend", "sim"],
+    &["router"],
     &["cli"],
     &["xtask", "rig"],
 ];
 
-/// Dependencies allowed inside a layer, as (dependent, dependency). None is needed: `cli` joins
+/// Dependencies allowed inside a layer, as (dependent, dependency). None is needed: `router` joins
 /// the adapters.
 pub(super) const SAME_LAYER: &[(&str, &str)] = &[];
 
@@ -50,6 +51,7 @@ pub(super) const KNOWS_NOTHING_OF: &[(&str, &[Topic])] = &[
     ("engines", &[POLICIES]),
     ("replica", &[("HTTP servers and clients", &["axum", "hyper", "reqwest", "ureq"])]),
     ("frontend", &[ZEROMQ, POLICIES]),
+    ("router", &[("flags and log formats", &["clap", "toml", "tracing-subscriber"])]),
 ];
 
 /// Packages that only these crates may use directly.

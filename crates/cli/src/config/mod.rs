@@ -4,6 +4,7 @@
 //! so the three cannot drift apart.
 
 mod file;
+mod router;
 mod settings;
 mod values;
 
@@ -15,8 +16,8 @@ use anyhow::{Context, anyhow, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, Parser};
 
-pub(crate) use self::settings::{LogFormat, Prompts, Settings};
-pub(crate) use self::values::{ForModel, listen_address};
+pub(crate) use self::settings::{LogFormat, Settings};
+pub(crate) use self::values::listen_address;
 
 pub(crate) const HELP: &str = "Each flag is also a variable (--admin-listen is \
     WARMLANE_ADMIN_LISTEN) and a key of the --config file (admin-listen). Flags beat variables, \

@@ -6,16 +6,12 @@ use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::ensure;
 use clap::builder::PossibleValuesParser;
 use clap::{Arg, ArgAction, Args, Parser, ValueEnum};
-use http::HeaderValue;
-use warmlane_core::PoolRole;
-use warmlane_engines::EnginesConfig;
 use warmlane_fleet::WorkerSpec;
-use warmlane_frontend::{Access, Limits};
-use warmlane_replica::NatsConfig;
-use warmlane_scheduler::{DEFAULT_POLICY, POLICY_NAMES, PoolConfig, QueueOrder};
+use warmlane_router::NatsConfig;
+use warmlane_scheduler::{DEFAULT_POLICY, POLICY_NAMES, QueueOrder};
 
 use super::values::{self, ForModel};
 
@@ -53,13 +49,13 @@ pub(crate) struct Settings {
     #[command(flatten)]
     pub(crate) routing: Routing,
     #[command(flatten)]
-    queue: Queue,
+    pub(super) queue: Queue,
     #[command(flatten)]
     pub(crate) bounds: Bounds,
     #[command(flatten)]
     pub(crate) replicas: Replicas,
     #[command(flatten)]
-    keys: Keys,
+    pub(super) keys: Keys,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -90,14 +86,14 @@ pub(crate) struct Routing {
     pub(crate) policy: String,
     /// Count generated tokens as load; asks every stream for running usage
     #[arg(long)]
-    router_track_output_blocks: bool,
+    pub(super) router_track_output_blocks: bool,
     /// Ask every stream for its final usage, so that the engines' cache hits are always measured
     #[arg(long)]
-    stream_usage: bool,
+    pub(super) stream_usage: bool,
     /// Count a routed prefix as cached before events confirm it [default: the policy's own]
     #[arg(long, value_name = "BOOL", value_parser = values::switch)]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
-    predict: Option<bool>,
+    pub(super) predict: Option<bool>,
     /// Let a decode worker compute a prompt that it mostly has cached
     #[arg(long)]
     pub(crate) skip_remote_prefill: bool,
@@ -106,59 +102,59 @@ pub(crate) struct Routing {
     pub(crate) retries: u32,
     /// Linear policies: the credit for a block in the GPU cache
     #[arg(long, value_name = "X", value_parser = values::weight)]
-    overlap_score_credit: Option<f64>,
+    pub(super) overlap_score_credit: Option<f64>,
     /// Linear policies: how fast that credit fades on a worker with more prefill booked
     #[arg(long, value_name = "X", value_parser = values::weight)]
-    overlap_credit_decay: Option<f64>,
+    pub(super) overlap_credit_decay: Option<f64>,
     /// Linear policies: the cost of a block of prefill, against 1 for an active block
     #[arg(long, value_name = "X", value_parser = values::weight)]
-    prefill_load_scale: Option<f64>,
+    pub(super) prefill_load_scale: Option<f64>,
     /// Linear policies: the cost of a running request, in blocks
     #[arg(long, value_name = "X", value_parser = values::weight)]
-    request_weight: Option<f64>,
+    pub(super) request_weight: Option<f64>,
     /// The credit for a block in host memory [default: 0.75]
     #[arg(long, value_name = "X", value_parser = values::weight)]
-    host_credit: Option<f64>,
+    pub(super) host_credit: Option<f64>,
     /// The credit for a block on disk [default: 0.25]
     #[arg(long, value_name = "X", value_parser = values::weight)]
-    disk_credit: Option<f64>,
+    pub(super) disk_credit: Option<f64>,
     /// Linear policies: above 0, draw the winner, with cheaper candidates likelier
     #[arg(long, value_name = "X", value_parser = values::weight)]
-    temperature: Option<f64>,
+    pub(super) temperature: Option<f64>,
 }
 
 #[derive(Clone, Args)]
 #[command(next_help_heading = "Queue")]
-struct Queue {
+pub(super) struct Queue {
     /// A rank that runs this many requests is busy
     #[arg(long, value_name = "N")]
-    max_concurrency: Option<NonZeroU32>,
+    pub(super) max_concurrency: Option<NonZeroU32>,
     /// A rank with this many prompt tokens still to compute is busy
     #[arg(long, value_name = "TOKENS")]
-    busy_prefill_tokens: Option<NonZeroU64>,
+    pub(super) busy_prefill_tokens: Option<NonZeroU64>,
     /// A rank whose running requests fill this part of its cache is busy
     #[arg(long, value_name = "X", value_parser = values::fraction)]
-    busy_kv_fraction: Option<f64>,
+    pub(super) busy_kv_fraction: Option<f64>,
     /// Who leaves the queue first: fcfs or shortest-first [default: the policy's own]
     #[arg(long, value_name = "ORDER")]
-    queue_order: Option<QueueOrder>,
+    pub(super) queue_order: Option<QueueOrder>,
     /// Keep a request in the router while its best worker is still prefilling [default: the policy's
     /// own]
     #[arg(long, value_name = "BOOL", value_parser = values::switch)]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
-    hold: Option<bool>,
+    pub(super) hold: Option<bool>,
     /// A class and its share of the queue's tokens. Repeat it for each
     #[arg(long, value_name = "NAME=WEIGHT", value_parser = values::class)]
-    queue_class: Vec<(String, u32)>,
+    pub(super) queue_class: Vec<(String, u32)>,
     /// The most requests that may wait in a pool
     #[arg(long, value_name = "N", default_value_t = 4096)]
-    queue_depth: usize,
+    pub(super) queue_depth: usize,
     /// The most prompt tokens that may wait in a pool
     #[arg(long, value_name = "TOKENS", default_value_t = 64 << 20)]
-    queue_tokens: u64,
+    pub(super) queue_tokens: u64,
     /// The longest that a request may wait
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = values::time)]
-    queue_wait: Duration,
+    pub(super) queue_wait: Duration,
 }
 
 #[derive(Clone, Args)]
@@ -166,22 +162,22 @@ struct Queue {
 pub(crate) struct Bounds {
     /// The largest request body
     #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = values::size)]
-    max_body_size: usize,
+    pub(super) max_body_size: usize,
     /// The most request bytes held at once
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = values::size)]
-    max_bytes_in_flight: usize,
+    pub(super) max_bytes_in_flight: usize,
     /// The most client connections
     #[arg(long, value_name = "N", default_value = "16384")]
-    max_connections: NonZeroUsize,
+    pub(super) max_connections: NonZeroUsize,
     /// How long a connection may take to bring a request's head, or sit idle
     #[arg(long, value_name = "TIME", default_value = "65s", value_parser = values::positive_time)]
-    header_timeout: Duration,
+    pub(super) header_timeout: Duration,
     /// How long a client may take to send a body, or leave a reply unread
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = values::positive_time)]
-    client_timeout: Duration,
+    pub(super) client_timeout: Duration,
     /// How long a worker that passes its probes may stay silent on a request
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = values::positive_time)]
-    worker_timeout: Duration,
+    pub(super) worker_timeout: Duration,
     /// After SIGTERM, how long to go on taking requests while /ready fails
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = values::time)]
     pub(crate) shutdown_delay: Duration,
@@ -197,25 +193,25 @@ pub(crate) struct Replicas {
     /// Share load and indexes with other routers through NATS: nats://HOST:PORT or tls://HOST:PORT,
     /// with USER:PASSWORD@ before the host if need be, and commas between a cluster's servers
     #[arg(long, value_name = "URL")]
-    replica_sync: Option<String>,
+    pub(super) replica_sync: Option<String>,
     /// The NATS subject that one fleet's routers meet under
     #[arg(long, value_name = "SUBJECT", default_value = NatsConfig::DEFAULT_SUBJECT)]
-    replica_subject: String,
+    pub(super) replica_subject: String,
     /// The token that NATS needs
     #[arg(long, value_name = "TOKEN")]
-    replica_token: Option<String>,
+    pub(super) replica_token: Option<String>,
     /// The .creds file that NATS needs
     #[arg(long, value_name = "FILE")]
-    replica_credentials: Option<PathBuf>,
+    pub(super) replica_credentials: Option<PathBuf>,
     /// The PEM certificates that vouch for NATS [default: the system's]
     #[arg(long, value_name = "FILE")]
-    replica_ca: Option<PathBuf>,
+    pub(super) replica_ca: Option<PathBuf>,
     /// The PEM certificate to show to NATS
     #[arg(long, value_name = "FILE")]
-    replica_cert: Option<PathBuf>,
+    pub(super) replica_cert: Option<PathBuf>,
     /// That certificate's PEM key
     #[arg(long, value_name = "FILE")]
-    replica_key: Option<PathBuf>,
+    pub(super) replica_key: Option<PathBuf>,
     /// A folder for snapshots of the index, which make the next start a warm one
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
@@ -226,19 +222,19 @@ pub(crate) struct Replicas {
 
 #[derive(Clone, Args)]
 #[command(next_help_heading = "Access")]
-struct Keys {
+pub(super) struct Keys {
     /// A key that clients must send. Repeat it for each
     #[arg(long, value_name = "KEY")]
-    api_key: Vec<String>,
+    pub(super) api_key: Vec<String>,
     /// The key to send to the workers
     #[arg(long, value_name = "KEY")]
-    worker_api_key: Option<String>,
+    pub(super) worker_api_key: Option<String>,
     /// The token that the admin API needs; required beyond loopback
     #[arg(long, value_name = "TOKEN")]
-    admin_token: Option<String>,
+    pub(super) admin_token: Option<String>,
     /// Disregard the pins, priorities, classes and expected lengths in requests
     #[arg(long)]
-    ignore_hints: bool,
+    pub(super) ignore_hints: bool,
 }
 
 /// `--switch` turns it on, and `--switch=false` overrides a file that does.
@@ -288,92 +284,5 @@ impl Settings {
 
     pub(crate) fn workers(&self) -> impl Iterator<Item = &WorkerSpec> {
         self.worker.iter().flatten()
-    }
-
-    pub(crate) fn policy_settings(&self) -> warmlane_scheduler::Settings {
-        let mut settings = warmlane_scheduler::Settings::default();
-        settings.overlap_score_credit = self.routing.overlap_score_credit;
-        settings.overlap_credit_decay = self.routing.overlap_credit_decay;
-        settings.prefill_load_scale = self.routing.prefill_load_scale;
-        settings.request_weight = self.routing.request_weight;
-        settings.host_credit = self.routing.host_credit;
-        settings.disk_credit = self.routing.disk_credit;
-        settings.temperature = self.routing.temperature;
-        settings
-    }
-
-    pub(crate) fn pool(&self, role: PoolRole) -> PoolConfig {
-        let mut pool = PoolConfig::new(role);
-        pool.track_output_blocks = self.routing.router_track_output_blocks;
-        pool.predict = self.routing.predict;
-        pool.queue.order = self.queue.queue_order;
-        pool.queue.hold = self.queue.hold;
-        pool.queue.max_concurrency = self.queue.max_concurrency.map(NonZeroU32::get);
-        pool.queue.busy_prefill_tokens = self.queue.busy_prefill_tokens.map(NonZeroU64::get);
-        pool.queue.busy_kv_fraction = self.queue.busy_kv_fraction;
-        pool.queue.max_depth = self.queue.queue_depth;
-        pool.queue.max_tokens = self.queue.queue_tokens;
-        pool.queue.max_wait = self.queue.queue_wait;
-        pool.queue.classes.clone_from(&self.queue.queue_class);
-        pool
-    }
-
-    pub(crate) fn engines(&self) -> anyhow::Result<EnginesConfig> {
-        let mut engines = EnginesConfig::default();
-        if let Some(key) = &self.keys.worker_api_key {
-            let value = HeaderValue::try_from(format!("Bearer {key}"));
-            engines.authorization.insert(value.context("worker-api-key")?).set_sensitive(true);
-        }
-        engines.running_usage = self.routing.router_track_output_blocks;
-        engines.final_usage = self.routing.stream_usage;
-        engines.patience = self.bounds.worker_timeout;
-        Ok(engines)
-    }
-
-    pub(crate) fn nats(&self) -> anyhow::Result<Option<NatsConfig>> {
-        let given = &self.replicas;
-        let Some(urls) = &given.replica_sync else { return Ok(None) };
-        // The value is not repeated: it may be a secret that was given in place of its file.
-        let file = |path: &PathBuf, flag: &str| {
-            let opened = std::fs::File::open(path).map(|_| path.clone());
-            opened.with_context(|| format!("cannot read the file that {flag} names"))
-        };
-        let mut nats = NatsConfig::new(urls).context("replica-sync")?;
-        nats = nats.with_subject(&given.replica_subject).context("replica-subject")?;
-        if let Some(token) = &given.replica_token {
-            nats = nats.with_token(token).context("replica-token")?;
-        }
-        if let Some(path) = &given.replica_credentials {
-            let path = file(path, "replica-credentials")?;
-            nats = nats.with_credentials_file(path).context("replica-credentials")?;
-        }
-        if let Some(path) = &given.replica_ca {
-            nats = nats.with_authority(file(path, "replica-ca")?);
-        }
-        Ok(Some(match (&given.replica_cert, &given.replica_key) {
-            (Some(certificate), Some(key)) => {
-                nats.with_identity(file(certificate, "replica-cert")?, file(key, "replica-key")?)
-            }
-            (None, None) => nats,
-            _ => bail!("replica-cert and replica-key go together"),
-        }))
-    }
-
-    pub(crate) fn limits(&self) -> Limits {
-        let mut limits = Limits::default();
-        limits.max_body_bytes = self.bounds.max_body_size;
-        limits.max_bytes_in_flight = self.bounds.max_bytes_in_flight;
-        limits.max_connections = self.bounds.max_connections.get();
-        limits.header_timeout = self.bounds.header_timeout;
-        limits.client_timeout = self.bounds.client_timeout;
-        limits
-    }
-
-    pub(crate) fn access(&self) -> Access {
-        let mut access = Access::default();
-        access.api_keys.clone_from(&self.keys.api_key);
-        access.admin_token.clone_from(&self.keys.admin_token);
-        access.ignore_hints = self.keys.ignore_hints;
-        access
     }
 }

@@ -91,15 +91,8 @@ pub(super) fn class(text: &str) -> Result<(String, u32), String> {
 /// A setting for one model (`MODEL=VALUE`), or for all that have none of their own.
 #[derive(Clone, Debug)]
 pub(crate) struct ForModel {
-    model: Option<String>,
-    value: String,
-}
-
-impl ForModel {
-    pub(crate) fn pick<'a>(all: &'a [Self], model: &str) -> Option<&'a str> {
-        let given_for = |wanted| all.iter().rfind(|one| one.model.as_deref() == wanted);
-        given_for(Some(model)).or_else(|| given_for(None)).map(|one| one.value.as_str())
-    }
+    pub(super) model: Option<String>,
+    pub(super) value: String,
 }
 
 pub(super) fn for_model(text: &str) -> Result<ForModel, String> {

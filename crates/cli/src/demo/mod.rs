@@ -9,17 +9,18 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::level_filters::LevelFilter;
-use warmlane_fleet::State;
 use warmlane_prompt::BUILTIN_MODEL;
+use warmlane_router::{Router, State};
 use warmlane_scheduler::DEFAULT_POLICY;
 use warmlane_sim::{ServerConfig, SimServer};
 
 use self::chats::Figures;
 use crate::config::{LogFormat, Settings, listen_address};
 use crate::logging;
-use crate::router::{Ports, Router, Task};
+use crate::ports::Ports;
 use crate::serve::StopSignals;
 
 const ENGINES: usize = 4;
@@ -92,7 +93,7 @@ async fn demo(args: &Args) -> anyhow::Result<()> {
 struct Stage {
     public: SocketAddr,
     admin: SocketAddr,
-    _serving: Task,
+    _serving: JoinSet<()>,
     _router: Router,
     _engines: Vec<SimServer>,
 }
@@ -120,12 +121,13 @@ async fn set_stage(policy: &str, ports: Ports) -> anyhow::Result<Stage> {
         engines.push(engine);
     }
     let settings = Settings::try_parse_from(flags)?;
-    let router = Router::start(&settings)?;
+    let router = settings.router()?.start()?;
     let (public, admin) = ports.addresses()?;
-    let serving = Task::spawn(ports.serve(&router, settings.limits(), std::future::pending()));
-    let all_in_use = || router.shared.fleet.workers().iter().all(|w| w.state() == State::Healthy);
+    let mut serving = JoinSet::new();
+    serving.spawn(ports.serve(&router, std::future::pending()));
     let ready = async {
-        while router.frontend.not_ready().is_some() || !all_in_use() {
+        router.ready().await;
+        while router.workers().iter().any(|worker| worker.state != State::Healthy) {
             sleep(Duration::from_millis(10)).await;
         }
     };

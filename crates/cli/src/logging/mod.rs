@@ -40,7 +40,7 @@ pub(crate) fn decisions_to(file: std::fs::File) -> anyhow::Result<()> {
 }
 
 /// What joins requests to their callers' traces, if spans are exported.
-pub(crate) fn trace_context() -> Option<Box<warmlane_frontend::TraceContext>> {
+pub(crate) fn trace_context() -> Option<Box<warmlane_router::TraceContext>> {
     #[cfg(feature = "otlp")]
     return otlp::trace_context();
     #[cfg(not(feature = "otlp"))]

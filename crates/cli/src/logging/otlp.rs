@@ -21,12 +21,12 @@ use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry, layer};
-use warmlane_frontend::TraceContext;
+use warmlane_router::TraceContext;
 
 use super::exporter_setting;
 
 /// The target of the request's span.
-pub(super) const SPAN_TARGET: &str = "warmlane_frontend::identity";
+pub(super) const SPAN_TARGET: &str = "warmlane_router::identity";
 const DEFAULT_TIMEOUT_MS: u64 = 10_000;
 
 static PROVIDER: OnceLock<SdkTracerProvider> = OnceLock::new();

@@ -11,7 +11,7 @@ use http::StatusCode;
 use serde::Deserialize;
 use serde_json::Value;
 use warmlane_core::EngineKind;
-use warmlane_fleet::{EventSocket, Facts, ModelCard, RankFacts, WorkerSpec};
+use warmlane_fleet::{Cause, EventSocket, Facts, Fault, ModelCard, RankFacts, WorkerSpec};
 
 use crate::{Endpoint, TransportError};
 
@@ -35,6 +35,15 @@ pub enum DiscoveryError {
     /// It answered with something else than a list of models.
     #[error("/v1/models lists no model")]
     NoModels,
+}
+
+impl From<DiscoveryError> for Fault {
+    fn from(error: DiscoveryError) -> Self {
+        match error {
+            DiscoveryError::Transport(error) => error.into(),
+            other => Self::new(Cause::ServerError, other.to_string()),
+        }
+    }
 }
 
 #[derive(Deserialize)]

@@ -51,7 +51,7 @@ pub struct StreamParser {
     /// A choice has finished, so the stream is whole even if its `[DONE]` never comes.
     finishing: bool,
     /// The guard has been told how the stream ended.
-    settled: bool,
+    reported: bool,
     /// The stream was given up, and nothing more goes out.
     cut: bool,
 }
@@ -59,7 +59,14 @@ pub struct StreamParser {
 impl StreamParser {
     /// A parser for a reply of `api`.
     pub fn new(api: Api, edits: ReplyEdits) -> Self {
-        Self { api, edits, framer: Framer::default(), finishing: false, settled: false, cut: false }
+        Self {
+            api,
+            edits,
+            framer: Framer::default(),
+            finishing: false,
+            reported: false,
+            cut: false,
+        }
     }
 
     /// Takes the next piece, and gives the bytes to relay now, which may be none.
@@ -86,8 +93,8 @@ impl StreamParser {
             false => Bytes::new(),
         };
         let ends_unmarked = !self.api.has_choices() && (is_event || rest.trim_ascii().is_empty());
-        if !self.settled && (self.finishing || ends_unmarked) {
-            self.settled = true;
+        if !self.reported && (self.finishing || ends_unmarked) {
+            self.reported = true;
             progress.complete();
         }
         [relayed, self.abort("the stream ended early", progress)].concat().into()
@@ -97,7 +104,7 @@ impl StreamParser {
     pub fn abort(&mut self, why: &str, progress: &mut impl Progress) -> Bytes {
         self.cut = true;
         self.framer = Framer::default();
-        if std::mem::replace(&mut self.settled, true) {
+        if std::mem::replace(&mut self.reported, true) {
             return Bytes::new();
         }
         progress.fail(why);
@@ -138,11 +145,11 @@ impl StreamParser {
         if self.cut {
             return Cow::Owned(Vec::new());
         }
-        let Some((data, place)) = data_of(event).filter(|_| !self.settled) else {
+        let Some((data, place)) = data_of(event).filter(|_| !self.reported) else {
             return unchanged;
         };
         if data.trim_ascii() == b"[DONE]" {
-            self.settled = true;
+            self.reported = true;
             progress.complete();
             return unchanged;
         }
@@ -155,14 +162,14 @@ impl StreamParser {
             if !payload.is_error_that_clients_raise() {
                 return Cow::Owned([event, &self.abort(WHY, progress)].concat());
             }
-            self.settled = true;
+            self.reported = true;
             progress.fail(WHY);
             return unchanged;
         }
         payload.report(self.edits, progress);
         self.finishing |= payload.finishes_a_choice();
         if let Some(went_well) = payload.ends_a_typed_stream() {
-            self.settled = true;
+            self.reported = true;
             if went_well { progress.complete() } else { progress.fail("the response failed") }
         }
         if self.edits.drop_final_usage && payload.is_usage_alone() {

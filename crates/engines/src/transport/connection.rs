@@ -19,66 +19,72 @@ use tokio::sync::futures::OwnedNotified;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::dial::Socket;
-use super::muffler::Muffler;
-use super::{HUNG_AFTER, TransportError};
+use super::error::TransportError;
+use super::wake_coalescer::WakeCoalescer;
 
 /// The most of a reply that is read ahead of its reader, and the largest head.
 const READ_BUFFER_BYTES: usize = 64 * 1024;
+/// How long an exchange must have been silent to be failed when its worker is found to have hung.
+pub(crate) const HUNG_AFTER: Duration = Duration::from_secs(20);
 
-type Driver = http1::Connection<TokioIo<Box<dyn Socket>>, Full<Bytes>>;
+type Http1 = http1::Connection<TokioIo<Box<dyn Socket>>, Full<Bytes>>;
 
 pub(super) struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
-    muffler: Muffler,
-    engine: Engine,
+    wakes: WakeCoalescer,
+    driver: Driver,
 }
 
 /// What has to be polled for the connection to move or to be given up.
-struct Engine {
-    /// `None` once the connection has closed.
-    driver: Option<Pin<Box<Driver>>>,
-    severer: Arc<Notify>,
-    severed: Pin<Box<OwnedNotified>>,
-    /// Moved on only when it fires, so that a busy stream never touches the timer wheel.
-    alarm: Pin<Box<Sleep>>,
-    patience: Duration,
-    last_heard: Instant,
+struct Driver {
+    /// This is `None` once the connection has closed.
+    http1: Option<Pin<Box<Http1>>>,
+    /// Notified when probes show that the worker has hung.
+    hung: Arc<Notify>,
+    next_hung: Pin<Box<OwnedNotified>>,
+    /// The timer is moved on only when it fires, so that a busy stream never touches the timer wheel.
+    timer: Pin<Box<Sleep>>,
+    read_timeout: Duration,
+    last_read: Instant,
 }
 
 impl Connection {
     pub(super) async fn over(
         socket: Box<dyn Socket>,
-        severed: &Arc<Notify>,
+        hung: &Arc<Notify>,
     ) -> Result<Self, TransportError> {
-        let (sender, driver) = http1::Builder::new()
+        let (sender, http1) = http1::Builder::new()
             .max_buf_size(READ_BUFFER_BYTES)
             .handshake(TokioIo::new(socket))
             .await
             .map_err(broken)?;
-        let engine = Engine {
-            driver: Some(Box::pin(driver)),
-            severer: severed.clone(),
-            severed: Box::pin(severed.clone().notified_owned()),
-            alarm: Box::pin(sleep(Duration::MAX)),
-            patience: Duration::MAX,
-            last_heard: Instant::now(),
+        let driver = Driver {
+            http1: Some(Box::pin(http1)),
+            hung: hung.clone(),
+            next_hung: Box::pin(hung.clone().notified_owned()),
+            timer: Box::pin(sleep(Duration::MAX)),
+            read_timeout: Duration::MAX,
+            last_read: Instant::now(),
         };
-        Ok(Self { sender, muffler: Muffler::new(), engine })
+        Ok(Self { sender, wakes: WakeCoalescer::new(), driver })
     }
 
     pub(super) async fn request(
         &mut self,
         request: Request<Full<Bytes>>,
-        patience: Duration,
+        read_timeout: Duration,
     ) -> Result<Response<Incoming>, TransportError> {
-        let Self { sender, muffler, engine } = self;
-        engine.allow(patience);
-        let mut response = pin!(sender.send_request(request));
-        poll_fn(|cx| {
-            muffler.poll(cx.waker(), |cx| engine.drive(cx, |cx| response.as_mut().poll(cx)))
+        let Self { sender, wakes, driver } = self;
+        driver.restart_timeout(read_timeout);
+        let mut response = pin!(sender.try_send_request(request));
+        let response = poll_fn(|cx| {
+            wakes.poll(cx.waker(), |cx| driver.drive(cx, |cx| response.as_mut().poll(cx)))
+        });
+        // hyper hands a request back if it has written none of it.
+        response.await?.map_err(|mut error| match error.take_message() {
+            Some(_) => TransportError::NotSent,
+            None => broken(error.into_error()),
         })
-        .await?
-        .map_err(broken)
     }
 
     pub(super) fn poll_data(
@@ -86,11 +92,11 @@ impl Connection {
         cx: &mut Context<'_>,
         body: &mut Incoming,
     ) -> Poll<Result<Option<Bytes>, TransportError>> {
-        let Self { muffler, engine, .. } = self;
+        let Self { wakes, driver, .. } = self;
         loop {
             let next =
-                |cx: &mut Context<'_>| engine.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx));
-            let Some(frame) = ready!(muffler.poll(cx.waker(), next))? else {
+                |cx: &mut Context<'_>| driver.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx));
+            let Some(frame) = ready!(wakes.poll(cx.waker(), next))? else {
                 return Poll::Ready(Ok(None));
             };
             if let Ok(data) = frame.map_err(broken)?.into_data() {
@@ -100,27 +106,28 @@ impl Connection {
     }
 
     /// Lets hyper finish the last exchange, and says whether another can follow.
-    pub(super) fn rest(&mut self) -> bool {
-        let Self { sender, muffler, engine } = self;
-        let rested = muffler.poll(Waker::noop(), |cx| engine.drive(cx, |cx| sender.poll_ready(cx)));
-        matches!(rested, Poll::Ready(Ok(Ok(())))) && engine.driver.is_some()
+    pub(super) fn finish_exchange(&mut self) -> bool {
+        let Self { sender, wakes, driver } = self;
+        let ready = wakes.poll(Waker::noop(), |cx| driver.drive(cx, |cx| sender.poll_ready(cx)));
+        matches!(ready, Poll::Ready(Ok(Ok(())))) && driver.http1.is_some()
     }
 
-    pub(super) fn quiet_for(&self) -> Duration {
-        self.engine.last_heard.elapsed()
+    pub(super) fn idle_time(&self) -> Duration {
+        self.driver.last_read.elapsed()
     }
 }
 
-impl Engine {
-    fn allow(&mut self, patience: Duration) {
-        (self.patience, self.last_heard) = (patience, Instant::now());
-        if let Some(due) = self.due().filter(|due| *due < self.alarm.deadline()) {
-            self.alarm.as_mut().reset(due);
+impl Driver {
+    fn restart_timeout(&mut self, read_timeout: Duration) {
+        self.read_timeout = read_timeout;
+        self.last_read = Instant::now();
+        if let Some(due) = self.due().filter(|due| *due < self.timer.deadline()) {
+            self.timer.as_mut().reset(due);
         }
     }
 
     fn due(&self) -> Option<Instant> {
-        self.last_heard.checked_add(self.patience)
+        self.last_read.checked_add(self.read_timeout)
     }
 
     /// Moves the connection's bytes, then polls `wanted`.
@@ -129,23 +136,23 @@ impl Engine {
         cx: &mut Context<'_>,
         wanted: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, TransportError>> {
-        // The driver's errors reach the request or the body, so they need no look here.
-        self.driver.take_if(|driver| driver.as_mut().poll(cx).is_ready());
+        // The connection's errors reach the request or the body, so they need no look here.
+        self.http1.take_if(|http1| http1.as_mut().poll(cx).is_ready());
         if let Poll::Ready(value) = wanted(cx) {
-            self.last_heard = Instant::now();
+            self.last_read = Instant::now();
             return Poll::Ready(Ok(value));
         }
-        while self.severed.as_mut().poll(cx).is_ready() {
-            if self.last_heard.elapsed() >= HUNG_AFTER {
+        while self.next_hung.as_mut().poll(cx).is_ready() {
+            if self.last_read.elapsed() >= HUNG_AFTER {
                 return Poll::Ready(Err(TransportError::Severed));
             }
-            self.severed.set(self.severer.clone().notified_owned());
+            self.next_hung.set(self.hung.clone().notified_owned());
         }
-        while self.alarm.as_mut().poll(cx).is_ready() {
+        while self.timer.as_mut().poll(cx).is_ready() {
             match self.due() {
-                Some(due) if due > Instant::now() => self.alarm.as_mut().reset(due),
-                Some(_) => return Poll::Ready(Err(TransportError::TimedOut(self.patience))),
-                None => self.alarm.set(sleep(Duration::MAX)),
+                Some(due) if due > Instant::now() => self.timer.as_mut().reset(due),
+                Some(_) => return Poll::Ready(Err(TransportError::TimedOut(self.read_timeout))),
+                None => self.timer.set(sleep(Duration::MAX)),
             }
         }
         Poll::Pending

@@ -1,19 +1,23 @@
 //! Opens a socket, with TLS if asked.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
 
-use super::TransportError;
+use super::error::TransportError;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a resolver may take before the addresses that it gave last are used.
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// `ENFILE` and `EMFILE`, which have no `io::ErrorKind`.
 const OUT_OF_DESCRIPTORS: [i32; 2] = [23, 24];
 
@@ -34,25 +38,105 @@ static TLS: LazyLock<Result<TlsConnector, rustls::Error>> = LazyLock::new(|| {
     Ok(TlsConnector::from(Arc::new(config)))
 });
 
-pub(super) async fn connect(
+/// Opens sockets to one host and port.
+pub(super) struct Dialer {
     tls: bool,
-    host: &str,
+    host: String,
     port: u16,
-) -> Result<Box<dyn Socket>, TransportError> {
-    let opened = timeout(CONNECT_TIMEOUT, open(tls, host, port)).await;
-    opened.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(|error| {
-        let ours = error.raw_os_error().is_some_and(|code| OUT_OF_DESCRIPTORS.contains(&code));
-        if ours { TransportError::Exhausted(error) } else { TransportError::Connect(error) }
-    })
+    /// The addresses of the last look-up that worked. They serve while the resolver does not, so that
+    /// the router's own lack of DNS is not taken for a worker's fault.
+    known: Mutex<Vec<SocketAddr>>,
 }
 
-async fn open(tls: bool, host: &str, port: u16) -> io::Result<Box<dyn Socket>> {
-    let stream = TcpStream::connect((host, port)).await?;
-    stream.set_nodelay(true)?;
-    if !tls {
-        return Ok(Box::new(stream));
+impl Dialer {
+    pub(super) fn new(tls: bool, host: &str, port: u16) -> Self {
+        Self { tls, host: host.to_owned(), port, known: Mutex::default() }
     }
-    let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-    let connector = TLS.clone().map_err(io::Error::other)?;
-    Ok(Box::new(connector.connect(name, stream).await?))
+
+    pub(super) async fn connect(&self) -> Result<Box<dyn Socket>, TransportError> {
+        let opened = timeout(CONNECT_TIMEOUT, self.open()).await;
+        opened.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(|error| {
+            if is_shortage(&error) {
+                TransportError::Exhausted(error)
+            } else {
+                TransportError::Connect(error)
+            }
+        })
+    }
+
+    async fn open(&self) -> io::Result<Box<dyn Socket>> {
+        let look_up = async { Ok(lookup_host((&*self.host, self.port)).await?.collect()) };
+        let stream = connect_to_any(&self.addresses(look_up).await?).await?;
+        stream.set_nodelay(true)?;
+        if !self.tls {
+            return Ok(Box::new(stream));
+        }
+        let name = ServerName::try_from(self.host.clone()).map_err(io::Error::other)?;
+        let connector = TLS.clone().map_err(io::Error::other)?;
+        Ok(Box::new(connector.connect(name, stream).await?))
+    }
+
+    async fn addresses(
+        &self,
+        look_up: impl Future<Output = io::Result<Vec<SocketAddr>>>,
+    ) -> io::Result<Vec<SocketAddr>> {
+        let known = self.known.lock().clone();
+        let found = if known.is_empty() {
+            look_up.await?
+        } else {
+            match timeout(LOOK_UP_TIMEOUT, look_up).await {
+                Ok(Ok(found)) => found,
+                _ => return Ok(known),
+            }
+        };
+        self.known.lock().clone_from(&found);
+        Ok(found)
+    }
+}
+
+async fn connect_to_any(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    let mut failure: Option<io::Error> = None;
+    for address in addresses {
+        match TcpStream::connect(address).await {
+            Ok(stream) => return Ok(stream),
+            // A machine without IPv6 fails such an address as if it were out of ports, which must
+            // not hide what an IPv4 address has shown of the worker.
+            Err(error) if is_shortage(&error) && failure.is_some() => {}
+            Err(error) => failure = Some(error),
+        }
+    }
+    Err(failure.unwrap_or_else(|| io::Error::other("the name has no address")))
+}
+
+fn is_shortage(error: &io::Error) -> bool {
+    use io::ErrorKind::{AddrInUse, AddrNotAvailable, OutOfMemory};
+    matches!(error.kind(), AddrInUse | AddrNotAvailable | OutOfMemory)
+        || error.raw_os_error().is_some_and(|code| OUT_OF_DESCRIPTORS.contains(&code))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_last_addresses_serve_while_the_resolver_fails_or_hangs() {
+        let dialer = Dialer::new(false, "worker", 1);
+        let found = |last: u8| vec![SocketAddr::from(([127, 0, 0, last], 1))];
+        let fails = || ready(Err(io::Error::other("no answer")));
+        assert!(dialer.addresses(fails()).await.is_err());
+        assert_eq!(dialer.addresses(ready(Ok(found(2)))).await.unwrap(), found(2));
+        assert_eq!(dialer.addresses(fails()).await.unwrap(), found(2));
+        assert_eq!(dialer.addresses(pending()).await.unwrap(), found(2));
+        assert_eq!(dialer.addresses(ready(Ok(found(3)))).await.unwrap(), found(3));
+    }
+
+    #[test]
+    fn a_lack_of_descriptors_or_ports_is_the_routers_own() {
+        assert!(is_shortage(&io::Error::from_raw_os_error(24)));
+        assert!(is_shortage(&io::ErrorKind::AddrNotAvailable.into()));
+        assert!(!is_shortage(&io::ErrorKind::ConnectionRefused.into()));
+        assert!(!is_shortage(&io::ErrorKind::TimedOut.into()));
+    }
 }

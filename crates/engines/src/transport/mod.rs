@@ -6,10 +6,10 @@
 
 mod connection;
 mod dial;
-mod muffler;
+mod error;
+mod wake_coalescer;
 
 use std::future::poll_fn;
-use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -25,55 +25,23 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use self::connection::Connection;
+pub(crate) use self::connection::HUNG_AFTER;
+use self::dial::Dialer;
+pub use self::error::TransportError;
 
 /// Engines close idle connections after 5 s; ours must go first.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(4);
 const MAX_IDLE_CONNECTIONS: usize = 256;
-/// How long an exchange must have been silent for [`Origin::sever`] to fail it.
-pub(crate) const HUNG_AFTER: Duration = Duration::from_secs(20);
-/// A reused connection that fails this soon was closed by its peer while idle.
+/// A reused connection that fails this soon may have been closed by its peer while it was idle.
 const STALE_WITHIN: Duration = Duration::from_secs(1);
-
-/// Why an exchange with a server failed. It never names the server's address.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum TransportError {
-    /// No connection could be made.
-    #[error("cannot connect: {0}")]
-    Connect(io::Error),
-    /// The router itself lacks the descriptors or ports for another connection.
-    #[error("the router cannot open another connection: {0}")]
-    Exhausted(io::Error),
-    /// The connection ended before the reply did.
-    #[error("the connection broke: {0}")]
-    Broken(String),
-    /// Nothing came for this long.
-    #[error("nothing came for {0:?}")]
-    TimedOut(Duration),
-    /// The router gave the server up.
-    #[error("the worker stopped answering health probes")]
-    Severed,
-    /// A reply had more than this many bytes.
-    #[error("the reply is larger than {0} bytes")]
-    TooLarge(usize),
-}
-
-impl TransportError {
-    /// Whether the server's machine answered that nothing listens there.
-    pub(crate) fn is_refusal(&self) -> bool {
-        matches!(self, Self::Connect(error) if error.kind() == io::ErrorKind::ConnectionRefused)
-    }
-}
 
 /// One host and port, with its idle connections.
 pub(crate) struct Origin {
-    tls: bool,
-    host: String,
-    port: u16,
+    dialer: Dialer,
     authority: Option<HeaderValue>,
     /// Oldest first.
     idle: Mutex<Vec<Connection>>,
-    severed: Arc<Notify>,
+    hung: Arc<Notify>,
 }
 
 /// A request that can be sent more than once.
@@ -83,7 +51,7 @@ pub(crate) struct Outgoing<'a> {
     pub(crate) headers: &'a (dyn Fn() -> HeaderMap + Sync),
     pub(crate) body: Bytes,
     /// The longest silence before the reply's head, or within its body.
-    pub(crate) patience: Duration,
+    pub(crate) read_timeout: Duration,
 }
 
 impl Origin {
@@ -92,12 +60,10 @@ impl Origin {
         let usual_port = if tls { 443 } else { 80 };
         let authority = if port == usual_port { name } else { format!("{name}:{port}") };
         Arc::new(Self {
-            tls,
-            host: host.to_owned(),
-            port,
+            dialer: Dialer::new(tls, host, port),
             authority: authority.parse().ok(),
             idle: Mutex::default(),
-            severed: Arc::default(),
+            hung: Arc::default(),
         })
     }
 
@@ -105,17 +71,32 @@ impl Origin {
         self: &Arc<Self>,
         outgoing: Outgoing<'_>,
     ) -> Result<(Parts, Exchange), TransportError> {
+        let mut broke_after_sending = None;
         if let Some(connection) = self.take_idle() {
             let began = Instant::now();
             match self.send_on(connection, &outgoing).await {
-                Err(TransportError::Broken(_)) if began.elapsed() < STALE_WITHIN => {}
+                Err(TransportError::NotSent) => {}
+                Err(error @ TransportError::Broken(_)) if began.elapsed() < STALE_WITHIN => {
+                    broke_after_sending = Some(error);
+                }
                 result => return result,
             }
         }
-        // Boxed, or every request's future would carry the state of a TLS handshake.
-        let socket = Box::pin(dial::connect(self.tls, &self.host, self.port)).await?;
-        let connection = Box::pin(Connection::over(socket, &self.severed)).await?;
-        self.send_on(connection, &outgoing).await
+        // The future is boxed, or every request's would carry the state of a TLS handshake.
+        let sent_again = match Box::pin(self.connect()).await {
+            Ok(connection) => self.send_on(connection, &outgoing).await,
+            Err(error) => Err(error),
+        };
+        match (sent_again, broke_after_sending) {
+            // The server is gone, and it may be this request that killed it. Calling that "never
+            // sent" would give the request free attempts at killing others.
+            (Err(error), Some(first)) if !error.cause().was_sent() => Err(first),
+            (result, _) => result,
+        }
+    }
+
+    async fn connect(&self) -> Result<Connection, TransportError> {
+        Connection::over(self.dialer.connect().await?, &self.hung).await
     }
 
     async fn send_on(
@@ -128,29 +109,31 @@ impl Origin {
         *request.uri_mut() = outgoing.path.clone();
         *request.headers_mut() = (outgoing.headers)();
         request.headers_mut().extend(self.authority.clone().map(|value| (HOST, value)));
-        let (head, body) = connection.request(request, outgoing.patience).await?.into_parts();
+        let (head, body) = connection.request(request, outgoing.read_timeout).await?.into_parts();
         Ok((head, Exchange { connection: Some(connection), body, origin: self.clone() }))
     }
 
     /// Closes the connections that have been idle for too long.
     pub(crate) fn sweep(&self) {
         let mut idle = self.idle.lock();
-        let expired = idle.partition_point(|one| one.quiet_for() >= MAX_IDLE_TIME);
+        let expired = idle.partition_point(|one| one.idle_time() >= MAX_IDLE_TIME);
         idle.drain(..expired);
     }
 
     /// Fails every exchange that has been silent for [`HUNG_AFTER`], and closes the idle connections.
-    pub(crate) fn sever(&self) {
+    pub(crate) fn abort_hung(&self) {
         self.idle.lock().clear();
-        self.severed.notify_waiters();
+        self.hung.notify_waiters();
     }
 
     fn take_idle(&self) -> Option<Connection> {
-        self.idle.lock().pop().filter(|newest| newest.quiet_for() < MAX_IDLE_TIME)
+        self.idle.lock().pop().filter(|newest| newest.idle_time() < MAX_IDLE_TIME)
     }
 
-    fn keep(&self, mut connection: Connection) {
-        if connection.rest() {
+    fn keep(&self, connection: Option<Connection>) {
+        if let Some(mut connection) = connection
+            && connection.finish_exchange()
+        {
             let mut idle = self.idle.lock();
             if idle.len() < MAX_IDLE_CONNECTIONS {
                 idle.push(connection);
@@ -173,10 +156,10 @@ impl Exchange {
     ) -> Poll<Result<Option<Bytes>, TransportError>> {
         let Some(connection) = &mut self.connection else { return Poll::Ready(Ok(None)) };
         let data = ready!(connection.poll_data(cx, &mut self.body));
-        if let Some(connection) = self.connection.take_if(|_| !matches!(data, Ok(Some(_))))
-            && data.is_ok()
-        {
-            self.origin.keep(connection);
+        match data {
+            Ok(Some(_)) => {}
+            Ok(None) => self.origin.keep(self.connection.take()),
+            Err(_) => self.connection = None,
         }
         Poll::Ready(data)
     }

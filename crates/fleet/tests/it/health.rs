@@ -1,23 +1,9 @@
-use std::sync::Arc;
 use std::time::Duration;
 
-use warmlane_core::EngineKind;
-use warmlane_fleet::{Facts, Fleet, ModelCard, Signal, State, Worker};
-use warmlane_scheduler::{PoolConfig, Scheduler};
-use warmlane_selector::{Settings, policy_named};
+use warmlane_core::Target;
+use warmlane_fleet::{Cause, Fault, Fleet, Monitor, Signal, State, Worker};
 
-fn healthy<const N: usize>() -> (Fleet, [Arc<Worker>; N]) {
-    let fleet = Fleet::new(|_, role| {
-        Scheduler::new(PoolConfig::new(role), policy_named("linear", &Settings::default()).unwrap())
-    });
-    let workers = std::array::from_fn(|number| {
-        let worker = fleet.add(format!("w{number}:1").parse().unwrap()).unwrap();
-        fleet.enrol(&worker, Facts::new(EngineKind::Generic, vec![ModelCard::new("m")]));
-        fleet.signal(&worker, Signal::ProbePassed);
-        worker
-    });
-    (fleet, workers)
-}
+use crate::support::healthy;
 
 fn after(fleet: &Fleet, worker: &Worker, signals: &[Signal]) -> State {
     signals.iter().for_each(|signal| fleet.signal(worker, signal.clone()));
@@ -56,4 +42,62 @@ async fn a_restarted_worker_is_back_at_its_first_probe_but_a_drained_one_is_not(
     assert_eq!(after(&fleet, &worker, &[Signal::ProbePassed]), State::Healthy);
     worker.drain();
     assert_eq!(after(&fleet, &worker, &[Signal::ProbePassed]), State::Draining);
+}
+
+#[tokio::test]
+async fn each_cause_costs_a_worker_only_what_it_shows() {
+    for (cause, failures_to_go_down, forgets_its_cache) in [
+        (Cause::Refused, Some(1), true),
+        (Cause::Unreachable, Some(1), false),
+        (Cause::Broken, Some(3), false),
+        (Cause::TimedOut, Some(3), false),
+        (Cause::ServerError, Some(3), false),
+        (Cause::Shortage, None, false),
+        (Cause::Busy, None, false),
+        (Cause::ClientError, None, false),
+    ] {
+        let (fleet, [requested, probed, _other]) = healthy();
+        let fault = Fault::new(cause, "what was seen");
+        let by_requests = (1..=10).find(|_| {
+            fleet.faulted(&Target::new("w0", 0), &fault);
+            requested.state() == State::Down
+        });
+        let by_probes = (1..=10).find(|_| {
+            fleet.probed(&probed, Err(fault.clone()));
+            probed.state() == State::Down
+        });
+        assert_eq!([by_requests, by_probes], [failures_to_go_down; 2], "{cause:?}");
+        for report in [requested.report(), probed.report()] {
+            assert_eq!(report.events.resets == 1, forgets_its_cache, "{cause:?}");
+            let is_named =
+                report.problems.iter().any(|one| one.message().contains("what was seen"));
+            assert_eq!(is_named, failures_to_go_down.is_some(), "{cause:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_late_probe_of_a_former_address_is_not_held_against_the_new_one() {
+    let (fleet, [before]) = healthy();
+    let after = fleet.reconfigure("elsewhere:1,name=w0".parse().unwrap()).unwrap();
+    fleet.probed(&before, Err(Fault::new(Cause::Refused, "refused")));
+    assert_eq!(after.state(), State::Healthy);
+}
+
+#[test]
+fn a_monitor_that_knows_only_signals_still_hears_of_the_workers_faults() {
+    #[derive(Default)]
+    struct Signals(parking_lot::Mutex<Vec<Signal>>);
+    impl Monitor for Signals {
+        fn failed(&self, _: &Target, signal: Signal) {
+            self.0.lock().push(signal);
+        }
+        fn served(&self, _: &Target, _: warmlane_fleet::Evidence<'_>) {}
+    }
+    let signals = Signals::default();
+    for cause in [Cause::Refused, Cause::Busy, Cause::Shortage, Cause::ClientError, Cause::Broken] {
+        signals.faulted(&Target::new("w", 0), &Fault::new(cause, "why"));
+    }
+    let wanted = [Signal::Unreachable("why".into()), Signal::RequestFailed("why".into())];
+    assert_eq!(*signals.0.lock(), wanted);
 }

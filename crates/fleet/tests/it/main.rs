@@ -1,4 +1,7 @@
-//! The rules of health and of a worker's description. Diagnosis is tested through the whole router.
+//! The rules of health, diagnosis, the catalog and a worker's description, on a paused clock.
 
+mod catalog;
+mod diagnosis;
 mod health;
 mod spec;
+mod support;

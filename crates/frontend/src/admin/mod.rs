@@ -26,6 +26,7 @@ pub(crate) fn routes(frontend: Arc<Frontend>) -> Router {
         .route("/admin/workers", get(workers::list).post(workers::add))
         .route("/admin/workers/{name}", delete(workers::remove))
         .route("/admin/workers/{name}/drain", post(workers::drain))
+        .route("/admin/workers/{name}/undrain", post(workers::undrain))
         .route("/admin/route", post(decisions::query))
         .route("/admin/decisions", get(decisions::latest))
         .route("/admin/decisions/{*request_id}", get(decisions::of_request))

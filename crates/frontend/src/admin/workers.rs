@@ -4,7 +4,7 @@ use axum::extract::{Request, State};
 use axum::response::Response;
 use http::StatusCode;
 use serde_json::{Map, Value, json};
-use warmlane_fleet::{AddError, Report, WorkerSpec};
+use warmlane_fleet::{AddError, Report, Worker, WorkerSpec};
 
 use super::{Name, Shared, name_of};
 use crate::error::{ApiError, json_response, quoted};
@@ -21,7 +21,7 @@ pub(super) async fn list(State(frontend): Shared) -> Response {
 pub(super) async fn add(State(frontend): Shared, request: Request) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let limits = Limits { max_body_bytes: MAX_SPEC_BYTES, ..frontend.limits };
-    let (body, _claim) = body::read(body, &head.headers, &frontend.budget, &limits).await?;
+    let (body, _reservation) = body::read(body, &head.headers, &frontend.budget, &limits).await?;
     let spec = spec_from(&body).map_err(|why| ApiError::bad_request("invalid_worker", why))?;
     let name = spec.name();
     membership(&frontend)?.add(spec).map_err(|error| {
@@ -38,16 +38,24 @@ pub(super) async fn remove(State(frontend): Shared, name: Name) -> Result<Respon
     let name = name_of(name)?;
     if !membership(&frontend)?.remove(&name) {
         frontend.fleet.worker(&name).ok_or_else(|| no_such_worker(&name))?;
-        let message = "this worker comes and goes with its DNS name; drain it instead";
+        let message = "this worker comes and goes with the DNS name or source that lists it; drain it instead";
         return Err(ApiError::new(StatusCode::CONFLICT, "worker_from_dns", message));
     }
     Ok(json_response(StatusCode::OK, &json!({"removed": name})))
 }
 
 pub(super) async fn drain(State(frontend): Shared, name: Name) -> Result<Response, ApiError> {
+    change(&frontend, name, Worker::drain)
+}
+
+pub(super) async fn undrain(State(frontend): Shared, name: Name) -> Result<Response, ApiError> {
+    change(&frontend, name, Worker::undrain)
+}
+
+fn change(frontend: &Frontend, name: Name, change: fn(&Worker)) -> Result<Response, ApiError> {
     let name = name_of(name)?;
     let worker = frontend.fleet.worker(&name).ok_or_else(|| no_such_worker(&name))?;
-    worker.drain();
+    change(&worker);
     Ok(json_response(StatusCode::OK, &describe(&worker.report())))
 }
 

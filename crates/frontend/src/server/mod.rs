@@ -1,7 +1,7 @@
 //! Accepts connections up to a bound, and lets them finish when asked to stop.
 
-mod impatient;
-mod settle;
+mod coalesce_wakes;
+mod write_timeout;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -18,8 +18,8 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use warmlane_observe::Observer;
 
-use self::impatient::Impatient;
-use self::settle::settle;
+use self::coalesce_wakes::coalesce_wakes;
+use self::write_timeout::WriteTimeout;
 use crate::Limits;
 use crate::error::ApiError;
 
@@ -49,16 +49,16 @@ pub async fn serve(
             stream = accept(&listener) => stream,
         };
         if let Ok(place) = places.clone().try_acquire_owned() {
-            let connection = converse(stream, routes.clone(), limits, stopping.subscribe());
+            let connection = serve_connection(stream, routes.clone(), limits, stopping.subscribe());
             tokio::spawn(async move {
-                settle(connection).await;
+                coalesce_wakes(connection).await;
                 drop(place);
             });
             continue;
         }
         let message = format!("the router already has {} connections", limits.max_connections);
         let error =
-            ApiError::turned_away(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", message);
+            ApiError::rejection(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", message);
         error.report(&*observer);
         if let Ok(turn) = refusals.clone().try_acquire_owned() {
             tokio::spawn(async move {
@@ -86,14 +86,14 @@ async fn accept(listener: &TcpListener) -> TcpStream {
 }
 
 /// A client that leaves ends this, and so drops its request, at whatever stage that is.
-async fn converse(
+async fn serve_connection(
     stream: TcpStream,
     routes: Router,
     limits: Limits,
     mut stopping: watch::Receiver<()>,
 ) {
     let _ = stream.set_nodelay(true);
-    let socket = TokioIo::new(Impatient::new(stream, limits.client_timeout));
+    let socket = TokioIo::new(WriteTimeout::new(stream, limits.client_timeout));
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())

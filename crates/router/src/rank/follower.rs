@@ -7,13 +7,13 @@ use warmlane_fleet::{Rank, StreamNews};
 use warmlane_kv_events::{Batch, Cursor, Notice, Reset, Sink, Source, follow};
 use warmlane_replica::Attachment;
 
-use super::Task;
 use super::feed::Feed;
 use super::replication::Replication;
 use super::restore::Restore;
+use crate::task::Task;
 
 /// Keeps a rank up to date until it is dropped.
-pub(super) struct Follower {
+pub(crate) struct Follower {
     stage: watch::Receiver<Stage>,
     _attachment: Option<Attachment>,
     _task: Option<Task>,
@@ -27,9 +27,9 @@ enum Stage {
 }
 
 impl Follower {
-    pub(super) fn start(rank: Arc<Rank>, model: &str, replication: &Arc<Replication>) -> Self {
+    pub(crate) fn start(rank: Arc<Rank>, model: &str, replication: &Arc<Replication>) -> Self {
         let feed = Arc::new(Feed::new(rank, model));
-        let _attachment = replication.link.as_ref().map(|link| link.replica().attach(feed.clone()));
+        let _attachment = replication.replica().map(|replica| replica.attach(feed.clone()));
         // Without events there is no task, and the dropped sender ends every wait.
         let (sender, stage) = watch::channel(Stage::Restoring);
         let _task = source_of(&feed.rank).map(|source| {
@@ -40,12 +40,12 @@ impl Follower {
 
     /// Completes once any snapshot has been imported or refused, or the event socket is found to be
     /// away.
-    pub(super) async fn restored(&mut self) {
+    pub(crate) async fn restored(&mut self) {
         let _ = self.stage.wait_for(|stage| *stage != Stage::Restoring).await;
     }
 
     /// Completes once the socket is connected and its history has been read.
-    pub(super) async fn caught_up(&mut self) {
+    pub(crate) async fn caught_up(&mut self) {
         let _ = self.stage.wait_for(|stage| *stage == Stage::CaughtUp).await;
     }
 }
@@ -68,7 +68,9 @@ impl Listener {
         if self.feed.can_resume() {
             let restore = Restore { feed: &self.feed, source: &source, sink: &self };
             source.resume = restore.run(&replication).await;
-            replication.saver.iter().for_each(|saver| saver.watch(&self.feed));
+            if let Some(saver) = &replication.saver {
+                saver.watch(&self.feed);
+            }
         } else if replication.saver.is_some() {
             let target = self.feed.rank.target();
             tracing::warn!(

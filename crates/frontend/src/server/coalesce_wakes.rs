@@ -34,7 +34,7 @@ impl Wake for Relay {
 }
 
 /// Runs `future`, which must stay in the task that first polls it.
-pub(super) async fn settle<T>(future: impl Future<Output = T>) -> T {
+pub(super) async fn coalesce_wakes<T>(future: impl Future<Output = T>) -> T {
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let relay = Arc::new(Relay { task, woken: Mutex::new(None) });
     let (waker, mut future) = (Waker::from(relay.clone()), pin!(future));
@@ -71,7 +71,7 @@ mod tests {
     /// wakes that reached the task, and those after one more from outside.
     fn after_self_wakes(times: usize) -> (usize, usize, usize) {
         let (count, wakers) = (Arc::<Count>::default(), Mutex::new(Vec::new()));
-        let future = pin!(settle(poll_fn(|cx| {
+        let future = pin!(coalesce_wakes(poll_fn(|cx| {
             wakers.lock().push(cx.waker().clone());
             if wakers.lock().len() <= times {
                 cx.waker().wake_by_ref();

@@ -12,7 +12,7 @@ use warmlane_scheduler::{Booking, ImportError};
 pub(super) struct Feed {
     pub(super) rank: Arc<Rank>,
     pub(super) model: String,
-    /// Held while the index changes or is exported. `None` before the first batch.
+    /// This lock is held while the index changes or is exported. It holds `None` before the first batch.
     progress: Mutex<Option<Progress>>,
 }
 
@@ -95,7 +95,8 @@ impl LocalRank for Feed {
         let (target, layout) = (self.target().clone(), self.layout());
         let mut snapshot =
             Snapshot::new(target, &self.model, layout, cursor.seq(), cursor.digest());
-        (snapshot.complete, snapshot.segments) = (complete, self.rank.seat().export());
+        snapshot.complete = complete;
+        snapshot.segments = self.rank.seat().export();
         Some(snapshot)
     }
 }

@@ -2,9 +2,9 @@
 
 /// Sixteen pass-or-fail outcomes, the newest in the lowest bit.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Tally(u16);
+pub(crate) struct Window(u16);
 
-impl Tally {
+impl Window {
     pub(crate) fn record(&mut self, failed: bool) {
         self.0 = self.0 << 1 | u16::from(failed);
     }

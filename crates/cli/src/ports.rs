@@ -5,12 +5,9 @@ use std::net::SocketAddr;
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
-use warmlane_frontend::{Limits, serve};
-
-use super::Router;
+use warmlane_router::Router;
 
 const BACKLOG: u32 = 4096;
-const MAX_ADMIN_CONNECTIONS: usize = 128;
 /// Descriptors kept for the admin port, probes, event sockets and files.
 const SPARE_DESCRIPTORS: u64 = 256;
 
@@ -37,17 +34,9 @@ impl Ports {
     pub(crate) fn serve<S: Future<Output = ()>>(
         self,
         router: &Router,
-        mut limits: Limits,
         stop: S,
     ) -> impl Future<Output = ()> + use<S> {
-        limits.max_connections = affordable(limits.max_connections);
-        let mut admin_limits = limits;
-        admin_limits.max_connections = MAX_ADMIN_CONNECTIONS;
-        let (frontend, recorder) = (&router.frontend, &router.recorder);
-        let public = serve(self.public, frontend.public_routes(), limits, recorder.clone(), stop);
-        let never = std::future::pending();
-        let admin =
-            serve(self.admin, frontend.admin_routes(), admin_limits, recorder.clone(), never);
+        let (public, admin) = (router.serve(self.public, stop), router.serve_admin(self.admin));
         async {
             tokio::select! {
                 () = public => {}
@@ -66,7 +55,7 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
 
 /// Raises the process's limit on descriptors as far as it may, and gives the number of connections
 /// that fit: each takes one for the client and one for its worker.
-fn affordable(wanted: usize) -> usize {
+pub(crate) fn max_connections_for_fd_limit(wanted: usize) -> usize {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);

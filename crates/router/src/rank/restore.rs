@@ -5,11 +5,12 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
+use warmlane_core::{BlockSize, EngineKind};
 use warmlane_kv_events::{Batch, Cursor, Notice, Reset, Sink, Source, follow};
-use warmlane_replica::{LocalRank, Snapshot};
+use warmlane_replica::{LocalRank, Snapshot, StateError};
+use warmlane_scheduler::ImportError;
 
 use super::feed::Feed;
 use super::replication::Replication;
@@ -21,54 +22,88 @@ pub(super) struct Restore<'a> {
     pub(super) sink: &'a dyn Sink,
 }
 
+/// Why a snapshot was not used.
+#[derive(Debug, thiserror::Error)]
+enum RestoreError {
+    #[error(transparent)]
+    Folder(#[from] StateError),
+    #[cfg(feature = "nats")]
+    #[error(transparent)]
+    Peer(#[from] warmlane_replica::FetchError),
+    #[error("the model has changed from {0:?}")]
+    OtherModel(String),
+    #[error("the engine has changed from {0}")]
+    OtherEngine(EngineKind),
+    #[error("{}", Reset::Restarted)]
+    Restarted,
+    #[error("{why}, and the block size has changed from {0}", why = Reset::Restarted)]
+    OtherBlockSize(BlockSize),
+    #[error(
+        "replay does not answer, or no longer reaches back to the snapshot. Raise the engine's \
+         buffer_steps, or lower --state-interval"
+    )]
+    Unverifiable,
+    #[error("the snapshot is malformed: {0}")]
+    Malformed(#[from] ImportError),
+    #[error(transparent)]
+    Interrupted(#[from] JoinError),
+}
+
 impl Restore<'_> {
     /// The place in the event stream to go on from, unless the start is a cold one.
     pub(super) async fn run(&self, replication: &Replication) -> Option<Cursor> {
         if let Some(saver) = replication.saver.clone() {
             let target = self.feed.target().clone();
             let loaded = spawn_blocking(move || saver.dir.load(&target)).await.ok()?;
-            if let Some(cursor) = self.attempt("the state folder", loaded.map_err(Into::into)).await
-            {
+            if let Some(cursor) = self.attempt("the state folder", loaded).await {
                 return Some(cursor);
             }
         }
-        let fetched = replication.link.as_ref()?.fetch(self.feed.target()).await;
-        self.attempt("a peer", fetched.map_err(Into::into)).await
+        #[cfg(feature = "nats")]
+        if let Some(peers) = &replication.peers {
+            return self.attempt("a peer", peers.link.fetch(self.feed.target()).await).await;
+        }
+        None
     }
 
-    async fn attempt(&self, from: &str, found: anyhow::Result<Option<Snapshot>>) -> Option<Cursor> {
+    async fn attempt(
+        &self,
+        from: &str,
+        found: Result<Option<Snapshot>, impl Into<RestoreError>>,
+    ) -> Option<Cursor> {
         let (worker, dp_rank) = (self.feed.target().worker(), self.feed.target().dp_rank());
-        let restored = match found.transpose()? {
+        let restored = match found.map_err(Into::into).transpose()? {
             Ok(snapshot) => self.import(snapshot).await,
             Err(error) => Err(error),
         };
         match &restored {
             Ok((_, blocks)) => {
-                tracing::info!(worker, dp_rank, blocks, "index restored from {from}")
+                tracing::info!(worker, dp_rank, blocks, "index restored from {from}");
             }
-            Err(why) => tracing::warn!(worker, dp_rank, "no warm start from {from}: {why:#}"),
+            Err(why) => tracing::warn!(worker, dp_rank, "no warm start from {from}: {why}"),
         }
         restored.ok().map(|(cursor, _)| cursor)
     }
 
-    /// Also gives the number of blocks.
-    async fn import(&self, snapshot: Snapshot) -> anyhow::Result<(Cursor, usize)> {
-        let (model, then, now) = (&snapshot.model, snapshot.layout, self.feed.layout());
-        ensure!(*model == self.feed.model, "the model has changed from {model:?}");
-        ensure!(then.engine() == now.engine(), "the engine has changed from {}", then.engine());
+    /// Verifies and imports `snapshot`. Gives the place to go on from, and the number of blocks.
+    async fn import(&self, snapshot: Snapshot) -> Result<(Cursor, usize), RestoreError> {
+        let (then, now) = (snapshot.layout, self.feed.layout());
+        if snapshot.model != self.feed.model {
+            return Err(RestoreError::OtherModel(snapshot.model));
+        }
+        if then.engine() != now.engine() {
+            return Err(RestoreError::OtherEngine(then.engine()));
+        }
         self.verify(Cursor::new(snapshot.seq, snapshot.digest)).await.map_err(|why| match why {
             Reset::Restarted if then.block_size() != now.block_size() => {
-                anyhow!("{why}, and the block size has changed from {}", then.block_size())
+                RestoreError::OtherBlockSize(then.block_size())
             }
-            Reset::Restarted => anyhow!("{why}"),
-            _ => anyhow!(
-                "replay does not answer, or no longer reaches back to the snapshot. Raise the \
-                 engine's buffer_steps, or lower --state-interval"
-            ),
+            Reset::Restarted => RestoreError::Restarted,
+            _ => RestoreError::Unverifiable,
         })?;
         let feed = self.feed.clone();
         let import = move || feed.import(&snapshot).map(|cursor| (cursor, snapshot.blocks()));
-        spawn_blocking(import).await?.context("the snapshot is malformed")
+        Ok(spawn_blocking(import).await??)
     }
 
     /// Follows the stream from `cursor` just until it either goes on or is reset.
@@ -86,7 +121,7 @@ impl Restore<'_> {
 }
 
 struct Trial<'a> {
-    /// It has room for one.
+    /// The channel has room for one verdict, so later ones are dropped.
     first_verdict: mpsc::Sender<Result<(), Reset>>,
     sink: &'a dyn Sink,
 }

@@ -16,7 +16,7 @@ const WOKEN: u8 = 2;
 /// After this many rounds the wake is passed on, so that the runtime can make the task yield.
 const MAX_ROUNDS: usize = 4;
 
-pub(super) struct Muffler {
+pub(super) struct WakeCoalescer {
     shared: Arc<Shared>,
     waker: Waker,
 }
@@ -40,7 +40,7 @@ impl Wake for Shared {
     }
 }
 
-impl Muffler {
+impl WakeCoalescer {
     pub(super) fn new() -> Self {
         let shared = Arc::<Shared>::default();
         Self { waker: shared.clone().into(), shared }
@@ -62,5 +62,39 @@ impl Muffler {
         }
         task.wake_by_ref();
         Poll::Pending
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Count(AtomicUsize);
+
+    impl Wake for Count {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    #[test]
+    fn a_wake_during_a_poll_is_answered_by_polling_again_and_no_other_is_lost() {
+        for (self_wakes, polls_wanted, passed_on) in [(0, 1, 0), (2, 3, 0), (99, MAX_ROUNDS, 1)] {
+            let (coalescer, task, mut polls) = (WakeCoalescer::new(), Arc::<Count>::default(), 0);
+            let polled = coalescer.poll(&task.clone().into(), |cx| {
+                polls += 1;
+                if polls <= self_wakes {
+                    cx.waker().wake_by_ref();
+                }
+                Poll::<()>::Pending
+            });
+            assert!(polled.is_pending());
+            assert_eq!((polls, task.0.load(Ordering::Relaxed)), (polls_wanted, passed_on));
+            coalescer.waker.wake_by_ref();
+            assert_eq!(task.0.load(Ordering::Relaxed), passed_on + 1);
+        }
     }
 }

@@ -1,0 +1,59 @@
+//! Which failures count as never sent, on real sockets.
+
+use http::HeaderMap;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use warmlane_core::Target;
+use warmlane_engines::{Api, Call, Engines};
+use warmlane_host::Cause;
+
+async fn worker() -> (TcpListener, Engines) {
+    let (listener, engines) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Engines::default());
+    engines.add("w".into(), listener.local_addr().unwrap().to_string().parse().unwrap());
+    (listener, engines)
+}
+
+async fn send(engines: &Engines) -> Result<(), Cause> {
+    let call = Call::new(Api::Completions, HeaderMap::new(), "{}".into()).unwrap();
+    engines.trial(&call, &Target::new("w", 0)).await.map(drop).map_err(|failure| failure.cause())
+}
+
+async fn read_request(socket: &mut TcpStream) {
+    while socket.read_u8().await.unwrap() != b'}' {}
+}
+
+async fn answer(socket: &mut TcpStream) {
+    read_request(socket).await;
+    socket.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}").await.unwrap();
+}
+
+/// Serves one request, and gives the connection that the router then keeps.
+async fn first_exchange(listener: &TcpListener, engines: &Engines) -> TcpStream {
+    let server = async {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        answer(&mut socket).await;
+        socket
+    };
+    let (socket, sent) = tokio::join!(server, send(engines));
+    assert_eq!(sent, Ok(()));
+    socket
+}
+
+#[tokio::test]
+async fn a_request_that_kills_its_engine_on_a_reused_connection_counts_as_sent() {
+    let (listener, engines) = worker().await;
+    let mut socket = first_exchange(&listener, &engines).await;
+    let crash = async move {
+        read_request(&mut socket).await;
+        drop((listener, socket));
+    };
+    assert_eq!(tokio::join!(crash, send(&engines)).1, Err(Cause::Broken));
+    assert_eq!(send(&engines).await, Err(Cause::Refused));
+}
+
+#[tokio::test]
+async fn a_connection_that_the_engine_closed_while_idle_costs_the_request_nothing() {
+    let (listener, engines) = worker().await;
+    drop(first_exchange(&listener, &engines).await);
+    first_exchange(&listener, &engines).await;
+}

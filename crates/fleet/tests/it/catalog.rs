@@ -1,0 +1,49 @@
+use warmlane_core::EngineKind;
+use warmlane_fleet::{Facts, ModelCard, RouteError};
+
+use crate::support::{fleet, join};
+
+/// An engine that loaded `source` and lists `names`, of which those beginning with `+` are adapters.
+fn serving(source: &str, names: &[&str]) -> Facts {
+    let card = |name: &&str| {
+        let mut card = ModelCard::new(name.trim_start_matches('+'));
+        card.adapter = name.starts_with('+');
+        card.source = Some(source.to_owned());
+        card
+    };
+    Facts::new(EngineKind::Generic, names.iter().map(card).collect())
+}
+
+#[test]
+fn an_adapter_leads_only_to_the_workers_that_list_it_and_goes_with_the_last() {
+    let fleet = fleet();
+    assert_eq!(fleet.route(Some("m")).unwrap_err(), RouteError::NoModels);
+    join(&fleet, "a", serving("m", &["m"]));
+    join(&fleet, "b", serving("m", &["m", "+sql"]));
+    assert_eq!(fleet.route(None).unwrap().allow(), None);
+    let route = fleet.route(Some("sql")).unwrap();
+    assert_eq!((route.model(), route.adapter()), ("m", Some("sql")));
+    assert_eq!(route.allow().unwrap()[..], ["b".into()]);
+
+    fleet.remove("b");
+    assert_eq!(fleet.route(Some("sql")).unwrap_err(), RouteError::Unknown);
+    join(&fleet, "c", serving("other", &["other"]));
+    assert_eq!(fleet.route(None).unwrap_err(), RouteError::Unnamed);
+}
+
+#[test]
+fn the_workers_of_one_model_share_a_pool_whichever_name_they_list_first() {
+    let fleet = fleet();
+    join(&fleet, "a", serving("/models/m", &["m", "prod"]));
+    join(&fleet, "b", serving("org/m", &["prod", "m"]));
+    join(&fleet, "c", serving("/models/m", &["node-c", "prod"]));
+    assert_eq!(fleet.pools().len(), 1);
+    assert_eq!(fleet.route(Some("prod")).unwrap().workers().len(), 3);
+    assert_eq!(fleet.route(Some("m")).unwrap().allow().unwrap().len(), 2);
+
+    fleet.remove("a");
+    fleet.remove("b");
+    assert_eq!(fleet.route(None).unwrap().card().id, "node-c");
+    join(&fleet, "d", serving("/models/next", &["next", "prod"]));
+    assert_eq!((fleet.pools().len(), fleet.routes_of("prod").len()), (2, 2));
+}

@@ -1,0 +1,6 @@
+//! The routes of both ports, over scripted engines.
+
+mod access;
+mod admin;
+mod requests;
+mod support;

@@ -1,0 +1,212 @@
+//! The one owner of which workers are followed.
+//!
+//! ```text
+//! flags and file ─┐
+//! admin API ──────┤ updates   a copy of    valid   the running workers are
+//! DNS look-ups ───┼─────────► the listing ───────► made to match it
+//! other sources ──┘                │
+//!                                  └─ invalid: the copy is dropped, and nothing has changed
+//! ```
+
+mod dns;
+mod listing;
+mod update;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use warmlane_fleet::{AddError, WorkerSpec};
+
+pub(crate) use self::listing::SourceId;
+use self::listing::{Listing, Wanted};
+pub use self::update::{Update, UpdateError};
+use crate::services::Services;
+use crate::supervisor::Supervised;
+use crate::task::Task;
+
+/// A handle through which one source, such as a service registry, keeps its workers up to date.
+///
+/// It works from any thread. Dropping it changes nothing; an empty [`Update::Reset`] removes the
+/// source's workers.
+#[derive(Clone, Debug)]
+pub struct WorkerSource {
+    membership: Weak<Membership>,
+    id: SourceId,
+}
+
+impl WorkerSource {
+    /// Applies `updates` in order, as one step: all of them, or none. What a later update undoes never
+    /// takes effect.
+    ///
+    /// # Errors
+    /// If a name is another source's or is listed twice, a worker that is called ready or not is
+    /// unknown, or there would be too many workers.
+    pub fn apply(&self, updates: impl IntoIterator<Item = Update>) -> Result<(), UpdateError> {
+        self.membership.upgrade().ok_or(UpdateError::Stopped)?.apply(&self.id, updates)
+    }
+}
+
+pub(crate) struct Membership {
+    this: Weak<Self>,
+    services: Arc<Services>,
+    runtime: Handle,
+    /// This is `None` once the router has been dropped.
+    state: Mutex<Option<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    listing: Listing,
+    running: BTreeMap<String, Supervised>,
+    /// A task for the host of each `dns+` name.
+    resolvers: BTreeMap<String, Task>,
+}
+
+impl Membership {
+    pub(crate) fn new(services: &Arc<Services>) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            services: services.clone(),
+            runtime: Handle::current(),
+            state: Mutex::new(Some(State::default())),
+        })
+    }
+
+    pub(crate) fn source(&self, name: &str) -> WorkerSource {
+        WorkerSource { membership: self.this.clone(), id: SourceId::Named(name.into()) }
+    }
+
+    pub(crate) fn apply(
+        &self,
+        source: &SourceId,
+        updates: impl IntoIterator<Item = Update>,
+    ) -> Result<(), UpdateError> {
+        // The caller's iterator runs before the lock is taken, as it may call the router too.
+        let updates: Vec<Update> = updates.into_iter().collect();
+        self.change(|listing| updates.into_iter().try_for_each(|one| listing.apply(source, one)))
+    }
+
+    /// Looks up each `dns+` name now, rather than when its own task comes to it.
+    pub(crate) async fn resolve_now(&self) -> Result<(), UpdateError> {
+        let hosts = |state: &State| state.resolvers.keys().cloned().collect();
+        let hosts: Vec<String> = self.state.lock().as_ref().map(hosts).unwrap_or_default();
+        for host in hosts {
+            match dns::look_up(host.clone()).await {
+                Ok(addresses) => self.resolved(&host, &addresses)?,
+                Err(error) => return Err(UpdateError::Unresolved { host, why: error.to_string() }),
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops following every worker, for good.
+    pub(crate) fn close(&self) {
+        *self.state.lock() = None;
+    }
+
+    fn resolved(&self, host: &str, addresses: &dns::Addresses) -> Result<(), UpdateError> {
+        self.change(|listing| {
+            listing.resolve(host, addresses);
+            Ok(())
+        })
+    }
+
+    /// Every change goes through here. All that can fail is done on a copy of the listing, before
+    /// anything that is running is touched.
+    fn change(
+        &self,
+        edit: impl FnOnce(&mut Listing) -> Result<(), UpdateError>,
+    ) -> Result<(), UpdateError> {
+        let mut state = self.state.lock();
+        let state = state.as_mut().ok_or(UpdateError::Stopped)?;
+        let mut listing = state.listing.clone();
+        edit(&mut listing)?;
+        let wanted = listing.workers()?;
+
+        let _in_runtime = self.runtime.enter();
+        self.match_workers(&mut state.running, wanted);
+        self.match_resolvers(&mut state.resolvers, &listing);
+        state.listing = listing;
+        Ok(())
+    }
+
+    fn match_workers(
+        &self,
+        running: &mut BTreeMap<String, Supervised>,
+        wanted: BTreeMap<String, Wanted>,
+    ) {
+        let departed = running.extract_if(.., |name, _| !wanted.contains_key(name));
+        let mut departed: Vec<Supervised> = departed.map(|(_, worker)| worker).collect();
+        // A worker that has only been renamed serves under its old name until the new one can.
+        let mut predecessors = BTreeMap::new();
+        for (name, one) in wanted.iter().filter(|(name, _)| !running.contains_key(*name)) {
+            let same_engine = |old: &Supervised| old.worker().spec().address == one.spec.address;
+            if one.ready
+                && let Some(place) = departed.iter().position(same_engine)
+            {
+                predecessors.insert(name.clone(), departed.swap_remove(place));
+            }
+        }
+        drop(departed);
+        for worker in running.values().chain(predecessors.values()) {
+            worker.release_predecessor_if(|name| wanted.contains_key(name));
+        }
+        for (name, Wanted { spec, ready }) in wanted {
+            if let Some(worker) = running.get(&name) {
+                worker.update(&spec, ready);
+                continue;
+            }
+            let predecessor = predecessors.remove(&name);
+            match Supervised::start(&self.services, WorkerSpec::clone(&spec), ready, predecessor) {
+                Ok(worker) => drop(running.insert(name, worker)),
+                // Only predecessors can fill a fleet that the listing fits. The next change tries again.
+                Err(error) => tracing::error!(worker = name, "cannot add the worker: {error}"),
+            }
+        }
+    }
+
+    fn match_resolvers(&self, resolvers: &mut BTreeMap<String, Task>, listing: &Listing) {
+        let hosts = listing.dns_hosts();
+        resolvers.retain(|host, _| hosts.contains(host.as_str()));
+        for host in hosts {
+            resolvers.entry(host.to_owned()).or_insert_with_key(|host| {
+                let (membership, name) = (self.this.clone(), host.clone());
+                let apply = move |addresses: &dns::Addresses| {
+                    membership.upgrade().ok_or(UpdateError::Stopped)?.resolved(&name, addresses)
+                };
+                Task::spawn(dns::follow(host.clone(), dns::look_up, apply))
+            });
+        }
+    }
+}
+
+/// The admin API is one more source.
+impl warmlane_frontend::Membership for Membership {
+    fn add(&self, spec: WorkerSpec) -> Result<(), AddError> {
+        let name = spec.name();
+        let added = self.change(|listing| {
+            if listing.source_of(&name).is_some() || listing.workers()?.contains_key(&name) {
+                return Err(UpdateError::NameTaken(name));
+            }
+            listing.apply(&SourceId::Admin, Update::Add(spec))
+        });
+        added.map_err(|error| match error {
+            UpdateError::NameTaken(name) => AddError::NameTaken(name),
+            _ => AddError::Full,
+        })
+    }
+
+    /// A worker of the settings stays away until they are next applied. One that a source has
+    /// discovered cannot be removed, since the source would only bring it back.
+    fn remove(&self, name: &str) -> bool {
+        let removed = self.change(|listing| match listing.source_of(name).cloned() {
+            Some(source @ (SourceId::Settings | SourceId::Admin)) => {
+                listing.apply(&source, Update::Remove(name.to_owned()))
+            }
+            _ => Err(UpdateError::UnknownWorker(name.to_owned())),
+        });
+        removed.is_ok()
+    }
+}

@@ -1,0 +1,90 @@
+//! One tokenizer for each model that the fleet serves.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use tokio::sync::watch;
+use warmlane_fleet::Fleet;
+use warmlane_frontend::{TokenizerState, Tokenizers};
+use warmlane_prompt::Tokenizer;
+
+use super::config::TokenizerConfig;
+use super::load::{Model, load};
+use crate::task::Task;
+
+/// The wait before another try at a tokenizer that failed to load. It doubles with each failure.
+const FIRST_RETRY: Duration = Duration::from_secs(15);
+const LONGEST_RETRY: Duration = Duration::from_secs(900);
+
+/// This is `None` while the first try is under way.
+type Loaded = Option<Result<Arc<Tokenizer>, String>>;
+
+pub(crate) struct ModelTokenizers {
+    config: Arc<TokenizerConfig>,
+    by_model: RwLock<HashMap<String, (watch::Receiver<Loaded>, Task)>>,
+}
+
+impl ModelTokenizers {
+    pub(crate) fn new(config: TokenizerConfig) -> Self {
+        Self { config: Arc::new(config), by_model: RwLock::default() }
+    }
+
+    /// Starts loading the tokenizers of the fleet's new models, and frees those of departed ones.
+    pub(crate) fn keep_those_of(&self, fleet: &Fleet) {
+        let mut by_model = self.by_model.write();
+        let served = served_models(fleet);
+        by_model.retain(|name, _| served.contains_key(name));
+        for (name, model) in served {
+            by_model.entry(name).or_insert_with(|| {
+                let (sender, receiver) = watch::channel(None);
+                (receiver, Task::spawn(keep_trying(model, self.config.clone(), sender)))
+            });
+        }
+    }
+
+    pub(crate) fn loaded(&self, model: &str) -> Loaded {
+        self.by_model.read().get(model)?.0.borrow().clone()
+    }
+}
+
+impl Tokenizers for ModelTokenizers {
+    fn of(&self, model: &str) -> TokenizerState {
+        match self.loaded(model) {
+            None => TokenizerState::Loading,
+            Some(Ok(tokenizer)) => TokenizerState::Ready(tokenizer),
+            Some(Err(_)) => TokenizerState::Missing,
+        }
+    }
+}
+
+fn served_models(fleet: &Fleet) -> HashMap<String, Model> {
+    let mut models = HashMap::new();
+    for route in fleet.routes() {
+        let name = route.model().to_owned();
+        let model = models.entry(name.clone()).or_insert(Model { names: vec![name], source: None });
+        let card = route.card();
+        if card.id == route.model() || model.source.is_none() && !card.adapter {
+            model.source.clone_from(&card.source);
+        }
+        if !card.adapter {
+            model.names.push(card.id.clone());
+        }
+    }
+    models
+}
+
+async fn keep_trying(model: Model, config: Arc<TokenizerConfig>, outcome: watch::Sender<Loaded>) {
+    let mut wait = FIRST_RETRY;
+    loop {
+        let loaded = load(&model, &config).await.map(Arc::new);
+        let is_done = loaded.is_ok();
+        outcome.send_replace(Some(loaded));
+        if is_done {
+            return;
+        }
+        tokio::time::sleep(wait).await;
+        wait = (wait * 2).min(LONGEST_RETRY);
+    }
+}

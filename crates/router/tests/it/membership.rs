@@ -1,0 +1,144 @@
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde_json::json;
+use warmlane_router::Update::{Add, NotReady, Ready, Remove, Reset};
+use warmlane_router::{PoolRole, Router, State, UpdateError};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn an_update_with_one_bad_part_changes_nothing() {
+    let engine = engine().await;
+    let named = |name: &str| spec(&engine, &format!("name={name}"));
+    let router = started(Router::builder().workers([named("a")])).await;
+    let pods = router.source("pods");
+    pods.apply([Add(named("b"))]).unwrap();
+
+    let taken = |name: &str| Err(UpdateError::NameTaken(name.into()));
+    assert_eq!(router.set_workers([named("c"), named("b")]), taken("b"));
+    assert_eq!(router.set_workers([named("c"), named("c")]), taken("c"));
+    assert_eq!(pods.apply([Remove("b".into()), Add(named("c")), Add(named("a"))]), taken("a"));
+    let unknown = Err(UpdateError::UnknownWorker("a".into()));
+    assert_eq!(pods.apply([Remove("b".into()), NotReady("a".into())]), unknown);
+    let crowd = (0..16_384).map(|number| named(&format!("w{number}"))).collect();
+    assert_eq!(pods.apply([Reset(crowd)]), Err(UpdateError::TooMany));
+    assert_eq!(names(&router), ["a", "b"]);
+}
+
+#[tokio::test]
+async fn each_source_changes_only_its_own_workers_but_may_take_over_the_admin_apis() {
+    let engine = engine().await;
+    let named = |name: &str| spec(&engine, &format!("name={name}"));
+    let router = started(Router::builder().workers([named("file")])).await;
+    let admin = async |method, path: &str, name: &str| {
+        let body = json!({"url": engine.url(), "name": name});
+        send(router.admin_routes(), method, &format!("/admin/workers{path}"), &body).await.status
+    };
+    let pods = router.source("pods");
+    std::thread::scope(|scope| scope.spawn(|| pods.apply([Add(named("pod"))])).join())
+        .unwrap()
+        .unwrap();
+    assert_eq!([admin("POST", "", "by-hand").await, admin("POST", "", "pod").await], [201, 409]);
+    assert_eq!(admin("DELETE", "/pod", "").await, 409);
+
+    pods.apply([Remove("file".into()), Remove("by-hand".into())]).unwrap();
+    router.set_workers([]).unwrap();
+    assert_eq!(names(&router), ["by-hand", "pod"]);
+    pods.apply([Reset(vec![named("by-hand")])]).unwrap();
+    pods.apply([Reset(Vec::new())]).unwrap();
+    assert_eq!(names(&router), [""; 0]);
+}
+
+#[tokio::test]
+async fn not_ready_and_draining_can_each_be_undone_and_keep_the_index() {
+    let engine = engine_with(|config| config.replay_batches = 0).await;
+    let router = Router::builder().start().unwrap();
+    let pods = router.source("pods");
+    pods.apply([Add(spec(&engine, "name=a"))]).unwrap();
+    router.ready().await;
+    until(|| engine.stats().subscribers == 1).await;
+    let blocks = warm(&router, 1).await;
+    let admin = async |verb: &str| {
+        let path = format!("/admin/workers/a/{verb}");
+        send(router.admin_routes(), "POST", &path, &json!({})).await.body["state"].clone()
+    };
+
+    pods.apply([NotReady("a".into())]).unwrap();
+    assert_eq!(chat(&router, 1).await.status, 503);
+    assert_eq!([admin("drain").await, admin("undrain").await], ["draining", "not_ready"]);
+    admin("drain").await;
+    pods.apply([Ready("a".into())]).unwrap();
+    assert_eq!(chat(&router, 1).await.status, 503);
+    assert_eq!(admin("undrain").await, "healthy");
+    assert_eq!(worker(&router, "a").indexed_blocks, blocks);
+    assert_eq!(chat(&router, 1).await.status, 200);
+}
+
+#[tokio::test]
+async fn a_new_capacity_keeps_the_index_and_the_event_stream() {
+    // The engine replays nothing, so a dropped index would stay empty.
+    let engine = engine_with(|config| config.replay_batches = 0).await;
+    let router = started(Router::builder().workers([spec(&engine, "name=a")])).await;
+    until(|| engine.stats().subscribers == 1).await;
+    let blocks = warm(&router, 1).await;
+    let events_before = worker(&router, "a").events;
+    router.set_workers([spec(&engine, "name=a,kv-tokens=5000")]).unwrap();
+    assert_eq!(worker(&router, "a").indexed_blocks, blocks);
+    until(|| worker(&router, "a").facts.unwrap().kv_tokens == Some(5000)).await;
+    let after = worker(&router, "a");
+    assert_eq!((after.indexed_blocks, after.events), (blocks, events_before));
+    chat(&router, 2).await;
+    until(|| worker(&router, "a").indexed_blocks > blocks).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn the_only_worker_serves_every_request_while_any_of_its_settings_change() {
+    let (first, second) = (engine().await, engine().await);
+    let router = started(Router::builder().workers([spec(&first, "name=a")])).await;
+    let done = AtomicBool::new(false);
+    let traffic = async {
+        while !done.load(Ordering::Relaxed) {
+            let reply = chat(&router, 1).await;
+            assert_eq!(reply.status, 200, "{reply:?}");
+        }
+    };
+    let changes = async {
+        let change = |engine, keys| router.set_workers([spec(engine, keys)]).unwrap();
+        change(&first, "name=a,ranks=1,topic=,kv-tokens=9000");
+        until(|| worker(&router, "a").facts.unwrap().kv_tokens == Some(9000)).await;
+        change(&second, "name=a");
+        until(|| worker(&router, "a").facts.unwrap().kv_tokens != Some(9000)).await;
+        until(|| first.stats().subscribers == 0 && second.stats().requests > 0).await;
+        change(&second, "name=b");
+        change(&second, "name=c");
+        until(|| names(&router) == ["c"]).await;
+        change(&second, "name=c,role=decode,kv-tokens=8000");
+        until(|| worker(&router, "c").facts.unwrap().kv_tokens == Some(8000)).await;
+        done.store(true, Ordering::Relaxed);
+    };
+    tokio::join!(traffic, changes);
+    assert_eq!(worker(&router, "c").role, PoolRole::Decode);
+    assert_eq!(chat(&router, 1).await.status, 200);
+}
+
+#[tokio::test]
+async fn a_rename_that_is_undone_at_once_leaves_one_worker() {
+    let engine = engine().await;
+    let router = started(Router::builder().workers([spec(&engine, "name=a")])).await;
+    router.set_workers([spec(&engine, "name=b")]).unwrap();
+    router.set_workers([spec(&engine, "name=a")]).unwrap();
+    until(|| names(&router) == ["a"]).await;
+    all_healthy(&router).await;
+    assert_eq!(chat(&router, 1).await.worker, "a");
+}
+
+#[tokio::test]
+async fn a_dns_name_can_give_way_to_one_of_its_own_addresses() {
+    let engine = engine().await;
+    let by_name = format!("dns+http://localhost:{}", engine.config().listen.port());
+    let router = started(Router::builder().workers([by_name.parse().unwrap()])).await;
+    let blocks = warm(&router, 1).await;
+    router.set_workers([spec(&engine, "")]).unwrap();
+    let [worker] = &router.workers()[..] else { panic!("{:?}", router.workers()) };
+    assert_eq!((worker.state, worker.indexed_blocks), (State::Healthy, blocks));
+}

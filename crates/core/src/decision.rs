@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::{PoolRole, RequestId, Slot, Target};
 
 /// Who holds each slot of a pool. Decisions share one roster instead of copying names.
+#[doc(alias = "member list")]
 pub type Roster = Arc<[Option<Target>]>;
 
 /// Every candidate's cost terms under one policy, in one flat table.
@@ -12,6 +13,7 @@ pub type Roster = Arc<[Option<Target>]>;
 /// Terms whose names begin with [`COST_PREFIX`](Self::COST_PREFIX) add up to the candidate's
 /// `logit`; the others show how those came about. The lowest `logit` is the best.
 #[derive(Clone, Debug, PartialEq)]
+#[doc(alias = "score table")]
 pub struct Scorecard {
     policy: &'static str,
     terms: &'static [&'static str],
@@ -98,17 +100,18 @@ impl<'a> Row<'a> {
         self.slot
     }
 
-    /// Its whole cost.
+    /// The candidate's whole cost.
+    #[doc(alias = "cost", alias = "score")]
     pub fn logit(&self) -> f64 {
         self.logit
     }
 
-    /// Its values, in the order of [`Scorecard::terms`].
+    /// The candidate's values, in the order of [`Scorecard::terms`].
     pub fn values(&self) -> &'a [f64] {
         self.values
     }
 
-    /// Its terms by name.
+    /// The candidate's terms by name.
     pub fn terms(&self) -> impl Iterator<Item = (&'static str, f64)> + use<'a> {
         self.terms.iter().copied().zip(self.values.iter().copied())
     }
@@ -158,7 +161,7 @@ impl Decision {
         })
     }
 
-    /// Records the cached prompt tokens that the best-stocked candidate and the winner held.
+    /// Records the cached prompt tokens that the warmest candidate and the winner held.
     #[must_use]
     pub fn with_cached_tokens(mut self, available: u32, chosen: u32) -> Self {
         self.available_tokens = available;

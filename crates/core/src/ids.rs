@@ -16,7 +16,7 @@ impl Slot {
         Self(index)
     }
 
-    /// Its position in a per-slot array.
+    /// The slot's position in a per-slot array.
     pub const fn index(self) -> usize {
         self.0 as usize
     }
@@ -87,7 +87,7 @@ pub enum PoolRole {
 }
 
 impl PoolRole {
-    /// Its name in flags, logs and the admin API.
+    /// The role's name in flags, logs and the admin API.
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Aggregated => "aggregated",
@@ -112,7 +112,7 @@ pub enum EngineKind {
 }
 
 impl EngineKind {
-    /// Its name in flags, logs and the admin API.
+    /// The engine's name in flags, logs and the admin API.
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Vllm => "vllm",

@@ -63,8 +63,8 @@ impl View {
     /// A prompt of `tokens` tokens whose leading full blocks have `hashes`. A length too short for
     /// the hashes is raised to fit them.
     ///
-    /// Under [`Fidelity::Mixed`] no hash counts as exact. Use [`mixed`](Self::mixed) to say how many
-    /// are.
+    /// Under [`Fidelity::Mixed`] no hash counts as exact. Use [`mixed`](Self::mixed) to say how
+    /// many are.
     pub fn new(
         layout: Layout,
         tokens: u32,
@@ -82,8 +82,8 @@ impl View {
     }
 
     /// A [`Fidelity::Mixed`] prompt: the first `exact_blocks` of `hashes` are of the engine's own
-    /// tokens, and the rest continue that chain with hashes of content. A count beyond the hashes is
-    /// lowered to fit them.
+    /// tokens, and the rest continue that chain with hashes of content. A count beyond the hashes
+    /// is lowered to fit them.
     pub fn mixed(
         layout: Layout,
         tokens: u32,
@@ -115,8 +115,9 @@ impl View {
         &self.hashes
     }
 
-    /// How many of the leading hashes are of the engine's own tokens, so that its events can confirm
-    /// them: all for [`Fidelity::Exact`] and [`Fidelity::Prefix`], and none for [`Fidelity::Text`].
+    /// How many of the leading hashes are of the engine's own tokens, so that its events can
+    /// confirm them: all for [`Fidelity::Exact`] and [`Fidelity::Prefix`], and none for
+    /// [`Fidelity::Text`].
     pub fn exact_blocks(&self) -> u32 {
         self.exact_blocks
     }

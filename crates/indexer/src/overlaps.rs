@@ -34,7 +34,9 @@ impl Overlaps {
 
     /// Sets every count to zero. With [`set`](Self::set), this lets another index fill in answers.
     pub fn clear(&mut self) {
-        self.tiers.iter_mut().for_each(Vec::clear);
+        for counts in &mut self.tiers {
+            counts.clear();
+        }
     }
 
     /// Sets one slot's count in one tier.

@@ -56,7 +56,8 @@ impl BookingId {
 pub struct Load {
     /// Running requests.
     pub requests: u32,
-    /// The KV blocks that they occupy. Shared ones count once; decay makes fractions.
+    /// The KV blocks that the running requests occupy. Shared blocks count once. The figure has a
+    /// fraction when a request's own blocks lose weight near its expected end.
     pub blocks: f64,
     /// Prompt tokens booked and not yet computed.
     pub prefill_tokens: u64,
@@ -73,6 +74,7 @@ struct Booked {
 
 /// The books of one pool. An update for a booking that is gone changes nothing.
 #[derive(Debug, Default)]
+#[doc(alias = "load tracker", alias = "active sequences")]
 pub struct Ledger {
     loads: Vec<Load>,
     /// The exact sum behind each slot's [`Load::blocks`].
@@ -90,6 +92,7 @@ impl Ledger {
     }
 
     /// Enters a request.
+    #[doc(alias = "reserve")]
     pub fn book(&mut self, entry: Entry<'_>) -> BookingId {
         let Entry { slot, view, prefill_tokens, expected_output } = entry;
         if self.loads.len() <= slot.index() {

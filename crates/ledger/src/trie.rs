@@ -71,7 +71,8 @@ impl Trie {
         let (mut at, mut depth) = (ROOT, 0);
         while let Some(&id) = hashes.get(depth).and_then(|&hash| self.edges.get(&(at, hash))) {
             let node = &self.nodes[id as usize];
-            (at, depth) = (id, node.follows_until(hashes));
+            at = id;
+            depth = node.follows_until(hashes);
             let blocks = u32::try_from(depth).unwrap_or(u32::MAX);
             for &(slot, _) in &node.holders {
                 if let Some(entry) = shared.get_mut(slot.index()) {
@@ -181,7 +182,8 @@ impl Trie {
 
     fn link(&mut self, id: NodeId, parent: NodeId, start: usize) {
         let node = &mut self.nodes[id as usize];
-        (node.parent, node.span.start) = (parent, start);
+        node.parent = parent;
+        node.span.start = start;
         self.edges.insert(node.key(), id);
         if let Some(parent) = self.nodes.get_mut(parent as usize) {
             parent.children += 1;

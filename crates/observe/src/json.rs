@@ -66,7 +66,9 @@ impl Serialize for Candidate<'_> {
         map.serialize_entry("worker", self.0.worker())?;
         map.serialize_entry("dp_rank", &self.0.dp_rank())?;
         if let Some(row) = self.1 {
-            row.terms().try_for_each(|(name, value)| map.serialize_entry(name, &value))?;
+            for (name, value) in row.terms() {
+                map.serialize_entry(name, &value)?;
+            }
             map.serialize_entry("logit", &row.logit())?;
         }
         map.end()

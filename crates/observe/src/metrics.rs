@@ -46,7 +46,9 @@ impl Metrics {
         let counter = |name: &str, help: &str| registered(&registry, IntCounter::new(name, help));
         let counters = |name: &str, help: &str, label: &str, values: &[&str]| {
             let family = registered(&registry, IntCounterVec::new(Opts::new(name, help), &[label]));
-            values.iter().for_each(|value| family.with_label_values(&[value]).reset());
+            for value in values {
+                family.with_label_values(&[value]).reset();
+            }
             family
         };
         let cached = counters(

@@ -9,7 +9,7 @@ use warmlane_core::{Decision, RequestId, Target};
 
 /// Hears of each step of each request, on the request's own task and inside its span.
 ///
-/// It must not block. `()` ignores everything.
+/// An observer must not block. `()` ignores everything.
 pub trait Observer: Send + Sync {
     /// Something happened.
     fn observe(&self, observation: Observation);
@@ -35,7 +35,7 @@ pub enum Observation {
     Rejected(&'static str),
     /// The router tried to free KV blocks that a prefill worker held for a request that had ended.
     CleanedUp {
-        /// Whether it worked. If not, the engine's lease frees them later.
+        /// Whether the blocks were freed. If not, the engine's lease frees them later.
         freed: bool,
     },
     /// The request is over. Each request that reaches the host ends exactly once.
@@ -48,15 +48,16 @@ pub enum Observation {
 pub struct Decided {
     /// The decision.
     pub decision: Arc<Decision>,
-    /// Tells it from others for the same request and pool: retries, and ids that clients reuse.
+    /// Tells the decision from others with the same request id and pool: those of retries, and of
+    /// ids that clients reuse.
     pub decision_id: u64,
-    /// When it was made.
+    /// When the decision was made.
     pub at: SystemTime,
     /// How long the request waited in the queue.
     pub queued: Duration,
     /// The time spent on tokenizing, looking up and selecting.
     pub routing: Duration,
-    /// Whether it only answered a question, and booked nothing.
+    /// Whether the decision only answered a question, and booked nothing.
     pub query: bool,
 }
 
@@ -103,7 +104,7 @@ impl Outcome {
     pub(crate) const ALL: [Self; 5] =
         [Self::Completed, Self::Cancelled, Self::Invalid, Self::Rejected, Self::Failed];
 
-    /// Its name in logs and metrics.
+    /// The outcome's name in logs and metrics.
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Completed => "completed",
@@ -135,15 +136,15 @@ pub struct CachedTokens {
 pub struct Ended {
     /// The request.
     pub request_id: RequestId,
-    /// How it ended.
+    /// How the request ended.
     pub outcome: Outcome,
-    /// The worker that held it last.
+    /// The worker that held the request last.
     pub target: Option<Target>,
-    /// The time to its first token. A reply that is not streamed shows none.
+    /// The time to the first token. A reply that is not streamed shows none.
     pub ttft: Option<Duration>,
-    /// Its whole time.
+    /// The request's whole time.
     pub duration: Duration,
-    /// Its cache reuse, if a worker began to answer.
+    /// The request's cache reuse, if a worker began to answer.
     pub cached: Option<CachedTokens>,
 }
 

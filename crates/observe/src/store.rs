@@ -23,6 +23,7 @@ struct Rings {
 /// Some decisions, oldest first, with the endings of their requests.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
+#[doc(alias = "request history")]
 pub struct Story {
     /// One for each pool and attempt.
     pub decisions: Vec<Decided>,

@@ -1,7 +1,7 @@
 //! Lets several routers act as one, and lets one restart with its index.
 //!
-//! A [`Replica`] tells the others of this router's bookings, and books theirs here. It has no socket
-//! and no clock; a [`Link`] drives it over NATS. A [`Snapshot`] is one rank's index, which a
+//! A [`Replica`] tells the others of this router's bookings, and books theirs here. It has no
+//! socket and no clock; a [`Link`] drives it over NATS. A [`Snapshot`] is one rank's index, which a
 //! [`StateDir`] keeps on disk and a link fetches from a peer.
 //!
 //! ```

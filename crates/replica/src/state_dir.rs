@@ -88,12 +88,12 @@ impl StateDir {
         self.lock().map(drop)
     }
 
-    /// Replaces a rank's file in one step, so that a crash leaves the old one or the new one. A file
-    /// in a newer format is first renamed to end in `.format-N`.
+    /// Replaces a rank's file in one step, so that a crash leaves the old one or the new one. A
+    /// file in a newer format is first renamed to end in `.format-N`.
     ///
     /// # Errors
-    /// If the folder cannot be [claimed](Self::claim), the snapshot is over 1 GiB, or the file cannot
-    /// be written.
+    /// If the folder cannot be [claimed](Self::claim), the snapshot is over 1 GiB, or the file
+    /// cannot be written.
     pub fn save(&self, snapshot: &Snapshot) -> Result<(), StateError> {
         let _writer = self.lock()?;
         let (path, partial) = (self.file(&snapshot.target), self.path.join(PARTIAL_FILE));

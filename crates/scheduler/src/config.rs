@@ -50,7 +50,8 @@ pub struct QueueConfig {
     pub max_concurrency: Option<u32>,
     /// A worker with this much prefill booked is busy.
     pub busy_prefill_tokens: Option<u64>,
-    /// A worker whose running requests fill this part of its KV cache is busy, if its size is known.
+    /// A worker whose running requests fill this part of its KV cache is busy, if its size is
+    /// known.
     pub busy_kv_fraction: Option<f64>,
     /// The most requests that may wait.
     pub max_depth: usize,

@@ -17,8 +17,8 @@
 //! prompts is ready throughout, unless one of them is overdue.
 //!
 //! Engines batch prompts, so only the time for several together can be measured. A speed sample
-//! begins when a prompt is sent to a member without any, and ends when the member has none again, or
-//! after [`PROMPTS_PER_SAMPLE`] prompts.
+//! begins when a prompt is sent to a member without any, and ends when the member has none again,
+//! or after [`PROMPTS_PER_SAMPLE`] prompts.
 
 use std::collections::VecDeque;
 use std::time::Duration;

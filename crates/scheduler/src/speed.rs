@@ -6,7 +6,7 @@
 //! quickly as a GPU.
 //!
 //! The rates and limits below were chosen with the `latency` policy, on the simulated workloads of
-//! `docs/performance/routing.md`. None was fitted to a real engine.
+//! `docs/performance/routing.md`.
 
 use warmlane_selector::Timing;
 

@@ -5,8 +5,8 @@
 //! prompt to branch where the previous turn ended, but every new conversation branches at the end
 //! of a common system prompt. So counting the branches at each block tells the two apart.
 //!
-//! The window and the branches for each copy were chosen with the `latency` policy, on the simulated
-//! workloads of `docs/performance/routing.md`.
+//! The window and the branches for each copy were chosen with the `latency` policy, on the
+//! simulated workloads of `docs/performance/routing.md`.
 
 use warmlane_core::{BlockHash, Slot};
 
@@ -52,8 +52,8 @@ pub(crate) struct Spread {
     /// earlier requests without touching them.
     unit: f64,
     /// A hash table with one prefix in each bucket. When another prefix falls into a bucket, it
-    /// lowers the count there by one, and takes the bucket only once the count is back at its start.
-    /// So a popular prefix outlasts the many that are seen once.
+    /// lowers the count there by one, and takes the bucket only once the count is back at its
+    /// start. So a popular prefix outlasts the many that are seen once.
     counters: Box<[BranchCounter]>,
 }
 

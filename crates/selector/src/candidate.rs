@@ -10,11 +10,11 @@ use crate::Timing;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Candidate {
-    /// Who it is.
+    /// The candidate's slot in its pool.
     pub slot: Slot,
     /// The prompt's length as this worker will see it.
     pub prompt_tokens: u32,
-    /// The leading prompt tokens in its GPU cache.
+    /// The leading prompt tokens in the candidate's GPU cache.
     pub device_tokens: u32,
     /// The tokens that continue that prefix in host memory.
     pub host_tokens: u32,
@@ -22,19 +22,20 @@ pub struct Candidate {
     pub disk_tokens: u32,
     /// The KV that this request would add to `active_tokens`, in whole blocks.
     pub new_tokens: u32,
-    /// Its running requests.
+    /// The candidate's running requests.
     pub requests: u32,
     /// Prefill booked there and not yet done.
     pub prefill_tokens: u64,
-    /// The KV that its running requests occupy.
+    /// The KV that those requests occupy.
     pub active_tokens: f64,
-    /// The size of its KV cache; infinite if unknown.
+    /// The size of the candidate's KV cache; infinite if unknown.
     pub capacity_tokens: f64,
-    /// How long it should take to get through the prompts that it has.
+    /// How long the candidate should take to get through the prompts that it was sent already.
     pub backlog_seconds: f64,
-    /// How many times longer than [`Context::timing`] it has been seen to take.
+    /// How many times longer than [`Context::timing`] the candidate has been seen to take.
     pub slowness: f64,
-    /// Its part of the pool's recent requests, where 1 is an even part for its speed.
+    /// The candidate's part of the pool's recent requests, where 1 is an even part. Each request
+    /// counts `slowness` times, so a slow worker reaches 1 with fewer.
     pub share: f64,
 }
 
@@ -59,7 +60,7 @@ impl Candidate {
         }
     }
 
-    /// The prompt tokens that its GPU cache lacks.
+    /// The prompt tokens that the candidate's GPU cache lacks.
     #[inline]
     pub fn uncached_tokens(&self) -> u32 {
         self.prompt_tokens.saturating_sub(self.device_tokens)
@@ -78,8 +79,13 @@ pub struct Context {
     pub cursor: Slot,
     /// The speed of the pool's typical worker.
     pub timing: Timing,
-    /// `None` if the request continues a conversation. If it begins one: its leading tokens that so
-    /// many others began with that one more worker should have them, which may be 0.
+    /// Whether the request begins a conversation, and how much of it is worth copying to another
+    /// worker.
+    ///
+    /// - `None`: the request continues a conversation, and does best where that is cached.
+    /// - `Some(0)`: it begins one, and no prefix of it needs another copy.
+    /// - `Some(n)`: it begins one with a popular prefix of `n` tokens, such as a system prompt, that
+    ///   too few workers hold. A policy may price an underused worker as if it held those tokens.
     pub common_tokens: Option<u32>,
 }
 

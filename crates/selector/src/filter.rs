@@ -24,7 +24,7 @@ impl Filter {
             && !self.avoid.iter().any(names)
     }
 
-    /// Whether it sets no condition.
+    /// Whether the filter sets no condition.
     #[inline]
     pub fn admits_all(&self) -> bool {
         self.pin.is_none() && self.allow.is_none() && self.avoid.is_empty()

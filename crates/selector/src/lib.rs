@@ -1,4 +1,5 @@
-//! Routing policies as pure functions: candidates in, a winner and every candidate's cost terms out.
+//! Routing policies as pure functions: candidates in, a winner and every candidate's cost terms
+//! out.
 //!
 //! Nothing here has a clock, a lock or a random generator; [`select`] takes its randomness as an
 //! argument. A policy of your own needs one method:

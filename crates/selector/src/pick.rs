@@ -21,11 +21,16 @@ pub fn select(
     Some((card, winner))
 }
 
+/// The row with the lowest cost, with `draw` picking among equals.
 fn cheapest(logits: &[f64], draw: f64) -> Option<usize> {
-    let (mut lowest, mut first, mut ties) = (f64::INFINITY, 0, 0);
+    let mut lowest = f64::INFINITY;
+    let mut first = 0;
+    let mut ties = 0;
     for (row, &logit) in logits.iter().enumerate() {
         if logit < lowest {
-            (lowest, first, ties) = (logit, row, 1);
+            lowest = logit;
+            first = row;
+            ties = 1;
         } else if logit == lowest {
             ties += 1;
         }
@@ -33,6 +38,7 @@ fn cheapest(logits: &[f64], draw: f64) -> Option<usize> {
     let one_of = |count: usize| Some(((draw * count as f64) as usize).min(count.checked_sub(1)?));
     match one_of(ties) {
         Some(tie) => (first..logits.len()).filter(|&row| logits[row] == lowest).nth(tie),
+        // No cost is a number, so any row will do.
         None => one_of(logits.len()),
     }
 }

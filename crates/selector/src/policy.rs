@@ -8,11 +8,12 @@ use warmlane_core::Scorecard;
 use crate::{Candidate, Context};
 
 /// A way to price candidates. The lowest `logit` wins.
+#[doc(alias = "scorer", alias = "strategy")]
 pub trait Policy: Send + Sync {
     /// Gives each candidate a row, in the order given. A candidate without a row cannot win.
     fn score(&self, context: &Context, candidates: &[Candidate]) -> Scorecard;
 
-    /// How the policy wants to be run.
+    /// The scheduler settings that suit the policy, for where the operator has chosen none.
     fn habits(&self) -> Habits {
         Habits::default()
     }
@@ -26,6 +27,7 @@ pub trait Policy: Send + Sync {
 /// What a policy asks of its scheduler, unless the operator says otherwise.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
+#[doc(alias = "policy defaults")]
 pub struct Habits {
     /// Count a routed prefix as cached before events confirm it.
     pub predict: bool,
@@ -49,7 +51,7 @@ pub enum QueueOrder {
 }
 
 impl QueueOrder {
-    /// Its name in flags and settings.
+    /// The order's name in flags and settings.
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Fcfs => "fcfs",

@@ -5,13 +5,13 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Timing {
-    /// Whatever the prompt: the network, and the engine's step.
+    /// The time that does not depend on the prompt: the network, and the engine's step.
     pub overhead: f64,
-    /// For each token of KV that running requests read in that step.
+    /// The time for each token of KV that running requests read in that step.
     pub per_active_token: f64,
-    /// For each token computed.
+    /// The time for each token computed.
     pub per_token: f64,
-    /// For each token computed and each token before it.
+    /// The time for attention: for each pair of a computed token and a token before it.
     pub per_token_pair: f64,
 }
 

@@ -94,16 +94,16 @@ impl ApproximateIndex {
                 self.caches[slot.index()].recency.remove(rest);
                 self.runs.release(holder(slot), rest);
             }
-            self.runs.abandon(stretch.run);
+            self.runs.mark_collectable(stretch.run);
         }
-        self.runs.tidy();
+        self.runs.collect_garbage();
     }
 
     /// Forgets a slot, with its capacity, and frees its memory.
     pub fn drop_slot(&mut self, slot: Slot) {
         if let Some(cache) = self.caches.get_mut(slot.index()) {
             self.runs.release_all(slot, std::mem::take(cache).recency.runs());
-            self.runs.tidy();
+            self.runs.collect_garbage();
         }
     }
 
@@ -136,7 +136,7 @@ impl ApproximateIndex {
         while let Some(evicted) = recency.evict_towards(*capacity) {
             self.runs.release(holder(slot), evicted);
         }
-        self.runs.tidy();
+        self.runs.collect_garbage();
     }
 }
 

@@ -58,15 +58,19 @@ impl Blocks {
     /// just one copy. Returns how many.
     #[inline]
     pub(super) fn leave_beside_found(&mut self, ids: &[EngineHash], tier: Tier) -> usize {
-        let left;
-        (left, self.found) = self.pages.leave_beside(self.found, ids, tier);
-        // The next searches are for any id in a shuffled series, else for the first of each page.
+        let (left, last) = self.pages.leave_beside(self.found, ids, tier);
+        self.found = last;
+        // Prefetch for the searches to come. If no id lay beside the last, the removals are
+        // shuffled and each will need a search. Otherwise only the first id of each page will.
         let searched_soon = if left == 0 { LOOKAHEAD } else { left + 2 * CELLS };
         if let Some(&id) = ids.get(searched_soon) {
             self.prefetch(id);
         }
-        if let Some(&id) = ids.get(left + CELLS).filter(|_| left > 0) {
-            self.table.find(id, |_| true).inspect(|&cell| self.pages.prefetch(cell));
+        if left > 0
+            && let Some(&id) = ids.get(left + CELLS)
+            && let Some(cell) = self.table.find(id, |_| true)
+        {
+            self.pages.prefetch(cell);
         }
         left
     }
@@ -83,8 +87,8 @@ impl Blocks {
         }
     }
 
-    /// The quick way to insert: adds leading `blocks` at the places of `stretch` for as long as they
-    /// are clearly new and fit on the page last filled. Returns how many.
+    /// The quick way to insert: adds leading `blocks` at the places of `stretch` for as long as
+    /// they are clearly new and fit on the page last filled. Returns how many.
     #[inline]
     pub(super) fn append<T>(
         &mut self,
@@ -125,6 +129,8 @@ impl Blocks {
     #[inline(never)]
     fn rebuild_table(&mut self, more: usize) {
         self.table.reset(self.len() + more, self.pages.extent() + more);
-        self.pages.rows().for_each(|(first, ids)| self.table.insert(first, ids));
+        for (first, ids) in self.pages.rows() {
+            self.table.insert(first, ids);
+        }
     }
 }

@@ -16,7 +16,7 @@ pub(super) struct Cache {
     pub(super) blocks: Blocks,
     pub(super) claims: Claims,
     /// A block's copies in a tier beyond the first.
-    pub(super) spares: Tally<(EngineHash, Tier)>,
+    pub(super) extra_copies: Tally<(EngineHash, Tier)>,
     /// The tier of the removals that are being gathered.
     removing: Option<Tier>,
     limit: usize,
@@ -25,13 +25,16 @@ pub(super) struct Cache {
 impl Cache {
     pub(super) fn new(slot: Slot, limit: usize) -> Self {
         let (blocks, claims) = (Blocks::default(), Claims::new(slot));
-        Self { blocks, claims, spares: Tally::new(), removing: None, limit }
+        Self { blocks, claims, extra_copies: Tally::new(), removing: None, limit }
     }
 
     pub(super) fn apply(&mut self, runs: &mut Runs, events: &[CacheEvent]) -> Applied {
-        // A step usually ends with a store, whose buckets can arrive while the rest is applied.
+        // An engine's batch usually ends with a store. Its hash buckets are prefetched now, so that
+        // they load while the other events are applied.
         if let Some(CacheEvent::Stored { blocks, .. }) = events.last() {
-            blocks.iter().take(LOOKAHEAD).for_each(|&(id, _)| self.blocks.prefetch(id));
+            for &(id, _) in blocks.iter().take(LOOKAHEAD) {
+                self.blocks.prefetch(id);
+            }
         }
         let mut applied = Applied::default();
         for event in events {
@@ -41,7 +44,7 @@ impl Cache {
                 applied.unknown += blocks.len() - removed;
                 continue;
             }
-            self.settle_removals(runs);
+            self.flush_removals(runs);
             match event {
                 CacheEvent::Stored { tier, parent, blocks, repeat } => {
                     match self.store(runs, *tier, *parent, blocks, *repeat) {
@@ -64,7 +67,7 @@ impl Cache {
                 _ => {}
             }
         }
-        self.settle_removals(runs);
+        self.flush_removals(runs);
         self.claims.flush(runs);
         self.blocks.shrink_if_sparse();
         applied
@@ -85,7 +88,9 @@ impl Cache {
         blocks: &[(EngineHash, ContentHash)],
         repeat: Repeat,
     ) -> Option<usize> {
-        blocks.iter().take(LOOKAHEAD).for_each(|&(id, _)| self.blocks.prefetch(id));
+        for &(id, _) in blocks.iter().take(LOOKAHEAD) {
+            self.blocks.prefetch(id);
+        }
         let mut tip = match parent {
             Parent::Root(namespace) => Tip::root(namespace.root()),
             Parent::Block(id) => runs.tip(self.blocks.find_parent(id)?),
@@ -156,7 +161,7 @@ impl Cache {
             self.forget(runs, id, cell);
         }
         if self.blocks.len() >= self.limit {
-            runs.abandon(place.run);
+            runs.mark_collectable(place.run);
             return false;
         }
         self.blocks.insert(id, place, tier);
@@ -189,13 +194,19 @@ impl Cache {
             pages.enter(cell, tier);
             self.claims.push(runs, Change::Claim, tier, pages.place(cell).stretch(1));
         } else if repeat == Repeat::AddsCopy {
-            self.add_spares(id, cell, tier, 1);
+            self.add_extra_copies(id, cell, tier, 1);
         }
     }
 
-    pub(super) fn add_spares(&mut self, id: EngineHash, cell: Cell, tier: Tier, spares: u32) {
+    pub(super) fn add_extra_copies(
+        &mut self,
+        id: EngineHash,
+        cell: Cell,
+        tier: Tier,
+        extra_copies: u32,
+    ) {
         self.blocks.pages.mark_repeated(cell);
-        self.spares.add((id, tier), spares);
+        self.extra_copies.add((id, tier), extra_copies);
     }
 
     /// Removes every copy of a block.
@@ -203,10 +214,10 @@ impl Cache {
     fn forget(&mut self, runs: &mut Runs, id: EngineHash, cell: Cell) {
         for tier in Tier::ALL {
             if self.blocks.pages.is_in(cell, tier) {
-                self.spares.reset((id, tier));
+                self.extra_copies.reset((id, tier));
                 self.blocks.pages.leave(cell, tier);
                 self.removing = Some(tier);
-                self.settle_removals(runs);
+                self.flush_removals(runs);
             }
         }
     }
@@ -215,7 +226,7 @@ impl Cache {
     /// end, by when single blocks in any order have mostly joined into whole stretches.
     fn remove(&mut self, runs: &mut Runs, tier: Tier, ids: &[EngineHash]) -> usize {
         if self.removing != Some(tier) {
-            self.settle_removals(runs);
+            self.flush_removals(runs);
             self.removing = Some(tier);
         }
         let (mut rest, mut removed) = (ids, 0);
@@ -225,7 +236,7 @@ impl Cache {
             if !pages.is_in(cell, tier) {
                 continue;
             }
-            if !(pages.may_be_repeated(cell) && self.spares.take_one((id, tier))) {
+            if !(pages.may_be_repeated(cell) && self.extra_copies.take_one((id, tier))) {
                 pages.leave(cell, tier);
             }
             let beside =
@@ -236,9 +247,11 @@ impl Cache {
         removed
     }
 
-    fn settle_removals(&mut self, runs: &mut Runs) {
+    fn flush_removals(&mut self, runs: &mut Runs) {
         if let Some(tier) = self.removing.take() {
-            self.blocks.pages.settle(|left| self.claims.push(runs, Change::Release, tier, left));
+            self.blocks
+                .pages
+                .flush_removals(|left| self.claims.push(runs, Change::Release, tier, left));
         }
     }
 }

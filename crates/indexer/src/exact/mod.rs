@@ -66,7 +66,7 @@ impl CacheIndex for RunIndex {
     fn apply(&mut self, slot: Slot, events: &[CacheEvent]) -> Applied {
         let (cache, runs) = self.open(slot);
         let applied = cache.apply(runs, events);
-        runs.tidy();
+        runs.collect_garbage();
         applied
     }
 
@@ -81,7 +81,7 @@ impl CacheIndex for RunIndex {
     fn drop_slot(&mut self, slot: Slot) {
         if let Some(cache) = self.caches.get_mut(slot.index()) {
             cache.clear(&mut self.runs);
-            self.runs.tidy();
+            self.runs.collect_garbage();
         }
     }
 

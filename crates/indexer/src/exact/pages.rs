@@ -62,7 +62,7 @@ struct Page {
     tiers: [Mask; 3],
     /// The cells that may have several copies in some tier.
     repeated: Mask,
-    /// The cells that have left a tier since the last `settle`.
+    /// The cells that have left a tier since the last `flush_removals`.
     leaving: Mask,
     ids: [EngineHash; CELLS],
 }
@@ -86,7 +86,7 @@ pub(super) struct Pages {
     pages: Vec<Box<Page>>,
     vacant: Vec<u32>,
     /// The pages with cells that are leaving.
-    unsettled: Vec<u32>,
+    unflushed: Vec<u32>,
     /// Occupied cells.
     len: usize,
 }
@@ -111,7 +111,9 @@ impl Pages {
     /// Starts to load the page of `cell`, which may be any number.
     pub(super) fn prefetch(&self, cell: Cell) {
         if let Some(page) = self.pages.get(cell.page()) {
-            (0..=CELLS).step_by(8).for_each(|position| prefetch_index(&page.ids[..], position));
+            for position in (0..=CELLS).step_by(8) {
+                prefetch_index(&page.ids[..], position);
+            }
         }
     }
 
@@ -159,7 +161,9 @@ impl Pages {
     pub(super) fn open(&mut self, Place { run, offset }: Place) -> Cell {
         if let Some(number) = self.vacant.pop() {
             let page = &mut self.pages[number as usize];
-            (page.run, page.offset, page.repeated) = (run, offset, 0);
+            page.run = run;
+            page.offset = offset;
+            page.repeated = 0;
             return Cell::new(number as usize, 0);
         }
         let ids = [EngineHash::from_bits(0); CELLS];
@@ -178,7 +182,9 @@ impl Pages {
     #[inline]
     pub(super) fn fill<T>(&mut self, first: Cell, blocks: &[(EngineHash, T)], tier: Tier) {
         let page = &mut self.pages[first.page()];
-        page.ids[first.position()..].iter_mut().zip(blocks).for_each(|(id, new)| *id = new.0);
+        for (id, new) in page.ids[first.position()..].iter_mut().zip(blocks) {
+            *id = new.0;
+        }
         page.tiers[tier as usize] |= mask(first.position(), blocks.len());
         self.len += blocks.len();
     }
@@ -188,8 +194,8 @@ impl Pages {
         self.pages[cell.page()].tiers[tier as usize] |= cell.bit();
     }
 
-    /// Takes a cell's block out of a tier that it is in. [`settle`](Self::settle) must follow
-    /// before any other kind of change.
+    /// Takes a cell's block out of a tier that it is in. [`flush_removals`](Self::flush_removals)
+    /// must follow before any other kind of change.
     #[inline]
     pub(super) fn leave(&mut self, cell: Cell, tier: Tier) {
         self.leave_all(cell.page(), cell.bit(), tier);
@@ -228,28 +234,30 @@ impl Pages {
     fn leave_all(&mut self, number: usize, cells: Mask, tier: Tier) {
         let page = &mut self.pages[number];
         if page.leaving == 0 {
-            self.unsettled.push(number as u32);
+            self.unflushed.push(number as u32);
         }
         page.leaving |= cells;
         page.tiers[tier as usize] &= !cells;
     }
 
     /// Reports what has left, in order of place, and frees empty pages.
-    pub(super) fn settle(&mut self, mut left: impl FnMut(Stretch)) {
-        self.unsettled.sort_unstable_by_key(|&page| self.pages[page as usize].place(0));
+    pub(super) fn flush_removals(&mut self, mut left: impl FnMut(Stretch)) {
+        self.unflushed.sort_unstable_by_key(|&page| self.pages[page as usize].place(0));
         let were_vacant = self.vacant.len();
-        for number in self.unsettled.drain(..) {
+        for number in self.unflushed.drain(..) {
             let page = &mut self.pages[number as usize];
             let leaving = std::mem::take(&mut page.leaving);
             self.len -= (leaving & !page.occupied()).count_ones() as usize;
-            rows(leaving).for_each(|row| left(page.place(row.start).stretch(row.len())));
+            for row in rows(leaving) {
+                left(page.place(row.start).stretch(row.len()));
+            }
             if page.occupied() == 0 {
                 self.vacant.push(number);
             }
         }
-        // So that the next prompt gets them in the order that this one had them.
+        // Vacant pages are taken from the end. Reversed, they go to the next prompt in order.
         self.vacant[were_vacant..].reverse();
-        self.unsettled.shrink_to(SMALL.max(self.pages.len() / 4));
+        self.unflushed.shrink_to(SMALL.max(self.pages.len() / 4));
     }
 
     pub(super) fn is_mostly_vacant(&self) -> bool {
@@ -260,6 +268,7 @@ impl Pages {
     pub(super) fn compact(&mut self) {
         self.pages.retain(|page| page.occupied() != 0);
         self.pages.shrink_to_fit();
-        (self.vacant, self.unsettled) = (Vec::new(), Vec::new());
+        self.vacant = Vec::new();
+        self.unflushed = Vec::new();
     }
 }

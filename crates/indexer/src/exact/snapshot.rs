@@ -19,7 +19,7 @@ pub(super) fn export(cache: &Cache, runs: &Runs) -> Vec<Segment> {
     for (cell, &id) in blocks {
         let place = pages.place(cell);
         let copies = Tier::ALL.map(|tier| {
-            u32::from(pages.is_in(cell, tier)).saturating_add(cache.spares.get((id, tier)))
+            u32::from(pages.is_in(cell, tier)).saturating_add(cache.extra_copies.get((id, tier)))
         });
         let block = (id, runs.tip(place).hash);
         match segments.last_mut() {
@@ -70,9 +70,11 @@ pub(super) fn import(cache: &mut Cache, runs: &mut Runs, segments: &[Segment]) {
                 if copies > 0 {
                     cache.bind(runs, blocks, stretch, tier, Repeat::Ignored);
                 }
-                for &(id, _) in blocks.iter().filter(|_| copies > 1) {
-                    let cell = cache.blocks.find(id).expect("it was bound just now");
-                    cache.add_spares(id, cell, tier, copies - 1);
+                if copies > 1 {
+                    for &(id, _) in blocks {
+                        let cell = cache.blocks.find(id).expect("it was bound just now");
+                        cache.add_extra_copies(id, cell, tier, copies - 1);
+                    }
                 }
             }
             for ((_, hash), place) in blocks.iter().zip(stretch.places()) {

@@ -93,7 +93,8 @@ impl Table {
             |entry| Some(Cell(entry & self.coding.cell_mask)).filter(|&cell| is_right(cell));
         loop {
             let Bucket(entries) = self.buckets.get(at)?;
-            // Without branches this is a few vector instructions, and right unless two entries match.
+            // Without branches this is a few vector instructions, and right unless two entries
+            // match.
             let merged =
                 entries.iter().fold(0, |all, &one| all | if tagged(one) { one } else { 0 });
             let one_by_one =
@@ -114,7 +115,9 @@ impl Table {
     pub(super) fn insert(&mut self, first: Cell, ids: &[EngineHash]) {
         let (buckets, coding) = (&mut self.buckets[..], self.coding.clone());
         if buckets.len() > CACHED_BUCKETS {
-            ids.iter().for_each(|&id| prefetch_index(&*buckets, coding.locate(id, buckets).0));
+            for &id in ids {
+                prefetch_index(&*buckets, coding.locate(id, buckets).0);
+            }
         }
         for (&id, cell) in ids.iter().zip(first.0..) {
             let (at, tag) = coding.locate(id, buckets);

@@ -21,13 +21,14 @@ pub(crate) use place::{Place, RunId, Stretch, Tip};
 use run::Run;
 pub(crate) use spans::Holder;
 
-/// Every place stays valid until the next [`tidy`](Self::tidy), and for as long as it is held.
+/// Every place stays valid until the next [`collect_garbage`](Self::collect_garbage), and for as
+/// long as it is held.
 #[derive(Debug, Default)]
 pub(crate) struct Runs {
     runs: HashMap<RunId, Run>,
     heads: Heads,
     /// Runs that may have hashes that nobody holds.
-    untidy: Vec<RunId>,
+    collectable: Vec<RunId>,
     last_id: RunId,
     /// A buffer that a caller may borrow for the hashes that it is about to intern.
     pub(crate) scratch: Vec<BlockHash>,
@@ -38,7 +39,8 @@ impl Runs {
     pub(crate) const LONGEST: usize = Run::MAX_LEN as usize;
 
     /// Finds or stores as many of `hashes` as lie in a row, at least one, and moves `tip`, which
-    /// they follow, past them. The caller must hold the stretch or [`abandon`](Self::abandon) it.
+    /// they follow, past them. The caller must hold the stretch or
+    /// [`mark_collectable`](Self::mark_collectable) it.
     pub(crate) fn intern(&mut self, tip: &mut Tip, hashes: &[BlockHash]) -> Stretch {
         let stretch = self.find(tip.place, hashes).unwrap_or_else(|| self.store(tip, hashes));
         *tip = Tip {
@@ -94,23 +96,24 @@ impl Runs {
         (run.parent(place.offset), run.depth(place.offset))
     }
 
-    /// Finds hashes without knowing what they follow, given the depth of each. This visits every run.
+    /// Finds hashes without knowing what they follow, given the depth of each. This visits every
+    /// run.
     pub(crate) fn search(&self, wanted: &HashMap<BlockHash, u32>) -> Vec<(BlockHash, Place)> {
         let mut depths: Vec<u32> = wanted.values().copied().collect();
         depths.sort_unstable();
         depths.dedup();
 
-        // Each hash is read only some time after it was asked for, as few will be in the CPU's cache.
+        // Few of the hashes will be in the CPU's cache, so they are prefetched and read in batches.
         let (mut found, mut asked) = (Vec::new(), Vec::new());
         let mut read = |asked: &mut Vec<(&BlockHash, Place)>| {
             let hits = asked.drain(..).filter(|(hash, _)| wanted.contains_key(hash));
             found.extend(hits.map(|(&hash, place)| (hash, place)));
         };
         for (&id, run) in &self.runs {
-            run.at_depths(&depths).for_each(|(hash, offset)| {
+            for (hash, offset) in run.at_depths(&depths) {
                 prefetch_index(std::slice::from_ref(hash), 0);
                 asked.push((hash, Place { run: id, offset }));
-            });
+            }
             if asked.len() > 4 * SMALL {
                 read(&mut asked);
             }
@@ -128,7 +131,7 @@ impl Runs {
     /// Takes `stretch` out of what `holder` holds.
     pub(crate) fn release(&mut self, holder: Holder, stretch: Stretch) {
         self.run_mut(stretch.run).spans.remove(holder, stretch.start..stretch.end);
-        self.abandon(stretch.run);
+        self.mark_collectable(stretch.run);
     }
 
     /// Takes all that `slot` holds in `runs`, which may repeat, in any tier.
@@ -138,44 +141,48 @@ impl Runs {
         runs.dedup();
         for run in runs {
             self.run_mut(run).spans.remove_slot(slot);
-            self.abandon(run);
+            self.mark_collectable(run);
         }
     }
 
     /// Notes that a run may have hashes that nobody holds.
-    pub(crate) fn abandon(&mut self, run: RunId) {
-        if self.untidy.last() != Some(&run) {
-            self.untidy.push(run);
+    pub(crate) fn mark_collectable(&mut self, run: RunId) {
+        if self.collectable.last() != Some(&run) {
+            self.collectable.push(run);
         }
     }
 
     /// Frees the hashes that nobody holds, where they are enough to be worth it.
-    pub(crate) fn tidy(&mut self) {
-        if self.untidy.is_empty() {
+    pub(crate) fn collect_garbage(&mut self) {
+        if self.collectable.is_empty() {
             return;
         }
-        self.untidy.sort_unstable();
-        self.untidy.dedup();
-        while let Some(id) = self.untidy.pop() {
-            self.tidy_run(id);
+        self.collectable.sort_unstable();
+        self.collectable.dedup();
+        while let Some(id) = self.collectable.pop() {
+            self.collect_run(id);
         }
-        self.untidy.shrink_to(SMALL);
+        self.collectable.shrink_to(SMALL);
         shrink_if_sparse(&mut self.runs);
         self.heads.shrink_if_sparse();
     }
 
-    fn tidy_run(&mut self, id: RunId) {
+    fn collect_run(&mut self, id: RunId) {
         let Some(run) = self.runs.get_mut(&id) else { return };
         run.spans.shrink_if_sparse();
         let Some(kept) = run.worth_keeping() else { return };
 
-        run.heads().for_each(|(hash, _)| self.heads.remove(hash, id));
+        for (hash, _) in run.heads() {
+            self.heads.remove(hash, id);
+        }
         if kept.is_empty() {
             self.runs.remove(&id);
             return;
         }
         run.keep_only(&kept);
-        run.heads().for_each(|(hash, offset)| self.heads.insert(hash, Place { run: id, offset }));
+        for (hash, offset) in run.heads() {
+            self.heads.insert(hash, Place { run: id, offset });
+        }
     }
 
     fn run(&self, id: RunId) -> &Run {

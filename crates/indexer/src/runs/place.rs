@@ -58,7 +58,8 @@ impl Stretch {
     pub(crate) fn join(&mut self, other: Self) -> bool {
         let touches = self.run == other.run && (self.end == other.start || other.end == self.start);
         if touches {
-            (self.start, self.end) = (self.start.min(other.start), self.end.max(other.end));
+            self.start = self.start.min(other.start);
+            self.end = self.end.max(other.end);
         }
         touches
     }

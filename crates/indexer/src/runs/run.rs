@@ -67,7 +67,7 @@ impl Run {
         self.pieces.iter().map(|piece| (piece.hashes[0], piece.start))
     }
 
-    /// Its hashes that lie at one of `depths`, which are sorted, with their offsets.
+    /// The run's hashes that lie at one of `depths`, which are sorted, with their offsets.
     pub(super) fn at_depths(&self, depths: &[u32]) -> impl Iterator<Item = (&BlockHash, u16)> {
         self.pieces.iter().flat_map(move |piece| {
             let position = |offset| depths.partition_point(|&depth| depth < self.depth(offset));
@@ -91,7 +91,8 @@ impl Run {
         let last = self.pieces.len() - 1;
         let hashes = &mut self.pieces[last].hashes;
         if hashes.capacity() - hashes.len() < new.len() {
-            // Room for some output. Doubling would waste as much as the prompt takes.
+            // Leave room for some output blocks. A `Vec` would double, and waste as much as the
+            // prompt takes.
             hashes.reserve_exact(new.len() + (hashes.len() + new.len()) / 16 + 4);
         }
         hashes.extend_from_slice(new);

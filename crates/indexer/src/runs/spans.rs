@@ -63,8 +63,11 @@ impl Spans {
         let touching = self.touching(holder, &range);
         let mut joined = Span { holder, start: range.start, end: range.end };
         for span in &self.list[touching.clone()] {
-            (span.start.max(range.start)..span.end.min(range.end)).for_each(&mut again);
-            (joined.start, joined.end) = (joined.start.min(span.start), joined.end.max(span.end));
+            for offset in span.start.max(range.start)..span.end.min(range.end) {
+                again(offset);
+            }
+            joined.start = joined.start.min(span.start);
+            joined.end = joined.end.max(span.end);
         }
         self.replace(touching, [joined]);
         self.refresh_front(holder);
@@ -99,7 +102,9 @@ impl Spans {
         if !self.fronts.is_empty() {
             self.set_front(changed);
         } else if self.of_tier(Tier::Device).len() >= POPULAR {
-            (0..self.list.len()).for_each(|at| self.set_front(self.list[at].holder));
+            for at in 0..self.list.len() {
+                self.set_front(self.list[at].holder);
+            }
         }
     }
 

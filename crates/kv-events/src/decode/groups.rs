@@ -14,7 +14,7 @@ enum Fitness {
     /// A sliding window, which may be all that the model has. The engine can reuse any prefix
     /// that such a group holds whole, so indexing it never promises too much.
     Fallback,
-    /// It holds every block of every prefix.
+    /// The group holds every block of every prefix.
     Dense,
 }
 
@@ -59,9 +59,11 @@ impl Groups {
             return;
         }
         if store.hashes.len() > 1 {
-            (self.size, self.size_is_sure) = (size, true);
+            self.size = size;
+            self.size_is_sure = true;
         } else if size > self.size {
-            (self.size, self.size_is_sure) = (size, false);
+            self.size = size;
+            self.size_is_sure = false;
         }
     }
 
@@ -86,7 +88,8 @@ impl Groups {
 
     /// The size, unless it may be that of a partly filled block, which hybrid models announce.
     pub(super) fn trusted_size(&self) -> Option<BlockSize> {
-        self.size.filter(|_| self.size_is_sure || self.seen.count_ones() <= 1)
+        let is_hybrid = self.seen.count_ones() > 1;
+        if self.size_is_sure || !is_hybrid { self.size } else { None }
     }
 }
 

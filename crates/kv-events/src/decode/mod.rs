@@ -10,18 +10,20 @@ use warmlane_core::{BlockSize, CacheEvent, EngineKind, Repeat, Tier};
 use self::groups::Groups;
 use self::wire::{Fields, WireEvent};
 
-/// The largest payload that is read: 32 MiB, enough for a prompt of a million tokens in any dialect.
+/// The largest payload that is read: 32 MiB, enough for a prompt of a million tokens in any
+/// dialect.
 pub const MAX_PAYLOAD_BYTES: usize = 32 << 20;
 
 /// What an engine published in one step.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Batch {
-    /// The changes to its cache, in order.
+    /// The changes to the engine's cache, in order.
     pub events: Vec<CacheEvent>,
-    /// The size of the blocks that it stored on the device, if it stored any and that is certain.
+    /// The size of the blocks that the batch stored on the device, if there were any and it is
+    /// certain.
     pub block_size: Option<BlockSize>,
-    /// The data-parallel rank that published it.
+    /// The data-parallel rank that published the batch.
     pub dp_rank: Option<u32>,
 }
 
@@ -32,7 +34,7 @@ pub enum DecodeError {
     /// The payload is larger than [`MAX_PAYLOAD_BYTES`].
     #[error("a message of {bytes} bytes is over the limit of {MAX_PAYLOAD_BYTES}")]
     Oversized {
-        /// Its size.
+        /// The payload's size.
         bytes: u64,
     },
     /// The payload ends in the middle of a value.
@@ -45,8 +47,8 @@ pub enum DecodeError {
 
 /// Decodes the payloads of one engine process, in the order that it sent them.
 ///
-/// It tells the release from the bytes. It remembers the model's cache groups and block size, so
-/// each stream needs its own, and a new one after a restart.
+/// A decoder tells the release from the bytes. It remembers the model's cache groups and block
+/// size, so each stream needs its own, and a new one after a restart.
 #[derive(Clone, Debug)]
 pub struct Decoder {
     repeat: Repeat,
@@ -56,7 +58,7 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// A decoder for `engine`, which settles what it means to store a block twice.
+    /// A decoder for `engine`, which decides what it means to store a block twice.
     pub fn new(engine: EngineKind) -> Self {
         // Where it is not known, not counting errs towards a miss and not towards a false hit.
         let repeat = if engine == EngineKind::Vllm { Repeat::AddsCopy } else { Repeat::Ignored };
@@ -133,7 +135,7 @@ impl Decoder {
             && store.keys.is_none()
             && store.salt.is_none();
         let described = !store.tokens.is_empty() && !may_hide_keys;
-        let size = BlockSize::new(store.block_size).filter(|_| described);
+        let size = if described { BlockSize::new(store.block_size) } else { None };
         match size {
             Some(size) if self.groups.size().is_none_or(|full| full == size) => {
                 let (parent, blocks) = blocks::place(&store, size)?;

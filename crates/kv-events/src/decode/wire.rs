@@ -93,9 +93,10 @@ fn read_event<'a>(reader: &mut Reader<'a>) -> Result<Option<WireEvent<'a>>, Deco
     let mut fields = Fields::default();
     let mut has_hashes = false;
     for position in 0..count {
-        let name = match named {
-            true => reader.value()?.text(),
-            false => order.get(position).map(|name| name.as_bytes()),
+        let name = if named {
+            reader.value()?.text()
+        } else {
+            order.get(position).map(|name| name.as_bytes())
         };
         has_hashes |= name == Some(b"block_hashes");
         fields.read(name.unwrap_or_default(), reader)?;

@@ -1,4 +1,4 @@
-//! What the sink has been told so far, and the telling.
+//! Hands batches and notices to the sink, and keeps track of what it has been told.
 
 use std::collections::VecDeque;
 
@@ -66,7 +66,7 @@ impl<'a> Delivery<'a> {
     /// Delivers a batch numbered [`next`](Self::next) or later. Any between are lost.
     pub(super) fn deliver(&mut self, message: Message) {
         let skipped = message.seq().saturating_sub(self.next());
-        // What an engine said before a late join was never owed.
+        // Batches from before a late join do not count as lost.
         if skipped > 0 && (self.cursor().is_some() || self.complete) {
             self.notice(Notice::Lost { batches: skipped });
             self.complete = false;

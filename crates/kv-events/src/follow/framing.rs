@@ -22,7 +22,7 @@ pub(super) struct Multipart {
 }
 
 impl Multipart {
-    /// Its size, if that is over the limit. The frames past the limit are then empty.
+    /// The message's size, if that is over the limit. The frames past the limit are then empty.
     pub(super) fn oversized(&self) -> Option<u64> {
         (self.bytes > MAX_MESSAGE_BYTES).then_some(self.bytes)
     }

@@ -36,11 +36,19 @@ pub(super) struct Envelope {
     pub(super) message: Message,
 }
 
+/// Whether a message has a topic frame before its sequence number.
+#[derive(Clone, Copy, PartialEq)]
+enum Topic {
+    Present,
+    Absent,
+}
+
 impl Envelope {
     /// Reads `[topic, seq, payload]`.
     pub(super) fn live(multipart: Multipart) -> Result<Self, DecodeError> {
         match multipart.frames.len() {
-            3 => Self::open(multipart, true)?.ok_or(DecodeError::Malformed("a stray end marker")),
+            3 => Self::open(multipart, Topic::Present)?
+                .ok_or(DecodeError::Malformed("a stray end marker")),
             _ => Err(DecodeError::Malformed("a message does not have three frames")),
         }
     }
@@ -48,15 +56,16 @@ impl Envelope {
     /// Reads `["", seq, payload]` or `["", topic, seq, payload]`. The end marker gives nothing.
     pub(super) fn replayed(multipart: Multipart) -> Result<Option<Self>, DecodeError> {
         match multipart.frames.len() {
-            frames @ (3 | 4) => Self::open(multipart, frames == 4),
+            3 => Self::open(multipart, Topic::Absent),
+            4 => Self::open(multipart, Topic::Present),
             _ => Err(DecodeError::Malformed("a reply has neither three nor four frames")),
         }
     }
 
-    fn open(mut multipart: Multipart, has_topic: bool) -> Result<Option<Self>, DecodeError> {
+    fn open(mut multipart: Multipart, topic: Topic) -> Result<Option<Self>, DecodeError> {
         let oversized = multipart.oversized().map(|bytes| DecodeError::Oversized { bytes });
         let mut last = || multipart.frames.pop().unwrap_or_default();
-        let (payload, seq, topic) = (last(), last(), has_topic.then(last));
+        let (payload, seq, topic) = (last(), last(), (topic == Topic::Present).then(last));
         let Ok(seq) = seq.try_into().map(u64::from_be_bytes) else {
             return Err(
                 oversized.unwrap_or(DecodeError::Malformed("a sequence number is not 8 bytes"))

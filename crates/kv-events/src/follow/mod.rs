@@ -24,10 +24,12 @@ use self::sequencer::{Command, Sequencer};
 use self::socket::Socket;
 use crate::{Cursor, Notice, Sink};
 
-/// The pause between connection attempts doubles from the first of these to the second.
-const RETRY: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(200)];
-/// So does the silence after which replay is asked whether anything was missed.
-const QUIET: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
+/// The pause between connection attempts starts at this, and doubles.
+const MIN_RETRY_PAUSE: Duration = Duration::from_millis(25);
+const MAX_RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// After this much silence, replay is asked whether anything was missed. The time then doubles.
+const MIN_IDLE_TIMEOUT: Duration = Duration::from_millis(500);
+const MAX_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const TOPIC_BYTES_SHOWN: usize = 128;
 
 /// Where one data-parallel rank of an engine publishes its cache events.
@@ -56,8 +58,7 @@ impl Source {
 
 /// Feeds `sink` from `source` until the future is dropped, reconnecting for as long as it takes.
 ///
-/// It spawns no task, so dropping it closes its sockets at once. It needs a tokio runtime with I/O
-/// and time.
+/// The future needs a tokio runtime with I/O and time.
 ///
 /// ```no_run
 /// use warmlane_kv_events::warmlane_core::EngineKind;
@@ -69,14 +70,20 @@ impl Source {
 /// follow(source, sink).await;
 /// # }
 /// ```
+///
+/// # Cancel safety
+/// Dropping the future is the way to stop. It spawns no task, so its sockets close at once, and the
+/// sink has had only whole batches. To go on later, give the last cursor as [`Source::resume`].
+#[doc(alias = "subscribe")]
 pub async fn follow(source: Source, sink: &dyn Sink) -> Infallible {
     let mut sequencer = Sequencer::new(&source, sink);
-    let mut pause = RETRY[0];
+    let mut pause = MIN_RETRY_PAUSE;
     let mut reported = None;
     loop {
         let why = match Socket::subscriber(&source.endpoint).await {
             Ok(socket) => {
-                (pause, reported) = (RETRY[0], None);
+                pause = MIN_RETRY_PAUSE;
+                reported = None;
                 sink.notice(Notice::Connected);
                 listen(socket, &source, &mut sequencer, sink).await
             }
@@ -87,7 +94,7 @@ pub async fn follow(source: Source, sink: &dyn Sink) -> Infallible {
             reported = Some(why);
         }
         sleep(pause).await;
-        pause = RETRY[1].min(2 * pause);
+        pause = MAX_RETRY_PAUSE.min(2 * pause);
     }
 }
 
@@ -101,8 +108,8 @@ async fn listen(
     let replay_endpoint = source.replay.as_deref().unwrap_or_default();
     let mut replay = Replay::default();
     let mut topics = TopicFilter { wanted: source.topic.as_deref(), reported: None, sink };
-    let mut patience = QUIET[0];
-    let mut quiet = pin!(sleep(patience));
+    let mut idle_timeout = MIN_IDLE_TIMEOUT;
+    let mut quiet = pin!(sleep(idle_timeout));
     sequencer.connected();
     loop {
         match sequencer.command() {
@@ -123,8 +130,8 @@ async fn listen(
                     Ok(None) => sequencer.heard_live(),
                     Err(error) => sink.notice(Notice::Corrupt(error)),
                 }
-                patience = QUIET[0];
-                quiet.as_mut().reset(Instant::now() + patience);
+                idle_timeout = MIN_IDLE_TIMEOUT;
+                quiet.as_mut().reset(Instant::now() + idle_timeout);
             }
             reply = replay.next() => match reply {
                 Ok(Some(envelope)) => {
@@ -137,8 +144,8 @@ async fn listen(
             },
             () = &mut quiet, if source.replay.is_some() => {
                 sequencer.quiet();
-                patience = QUIET[1].min(2 * patience);
-                quiet.as_mut().reset(Instant::now() + patience);
+                idle_timeout = MAX_IDLE_TIMEOUT.min(2 * idle_timeout);
+                quiet.as_mut().reset(Instant::now() + idle_timeout);
             }
         }
     }

@@ -42,7 +42,7 @@ struct Link {
     last_live: Option<Cursor>,
     backlog: Backlog,
     request: Option<Request>,
-    fruitless: u32,
+    failed_attempts: u32,
     repaired: u64,
     /// Repairs since the event socket last spoke.
     silent_repairs: u32,
@@ -118,7 +118,8 @@ impl<'a> Sequencer<'a> {
                 self.link.backlog.push(message);
                 return if self.can_replay() { self.ask() } else { self.give_up() };
             }
-            // Later batches may lag behind replay, but a connection's first cannot by this much.
+            // Live batches may lag behind those that replay has delivered. But if a connection's
+            // first batch is this far behind, another process is counting from the start.
             None if self.link.verified && self.out.is_long_past(message.seq()) => {
                 return self.contradicted(Reset::Restarted);
             }
@@ -145,12 +146,16 @@ impl<'a> Sequencer<'a> {
         let reached = request.reached.replace(message.seq());
         self.replay_is_down = false;
 
-        match anchor.filter(|_| reached.is_none()) {
+        // Only the first reply of an answer is compared with the anchor.
+        let expected = if reached.is_none() { anchor } else { None };
+        match expected {
             Some(anchor) if message.cursor == anchor => self.link.verified = true,
-            Some(anchor) if message.seq() == anchor.seq() => return self.disown(Reset::Restarted),
+            Some(anchor) if message.seq() == anchor.seq() => {
+                return self.start_over(Reset::Restarted);
+            }
             // The anchor has left the engine's buffer. Only an unbroken event socket can vouch.
             Some(_) if !(self.link.verified && heard_live) => {
-                return self.disown(Reset::Unverifiable);
+                return self.start_over(Reset::Unverifiable);
             }
             _ => {}
         }
@@ -180,7 +185,7 @@ impl<'a> Sequencer<'a> {
             match request.anchor {
                 // This process has not got as far as the anchor.
                 Some(_) if !(self.link.verified && request.heard_live) => {
-                    return self.disown(Reset::Restarted);
+                    return self.start_over(Reset::Restarted);
                 }
                 None if !request.heard_live => self.out.history_is_complete(),
                 _ => {}
@@ -221,8 +226,8 @@ impl<'a> Sequencer<'a> {
         let helped = self.link.request.as_ref().is_some_and(|request| {
             request.reached.is_some() && request.anchor != self.out.cursor()
         });
-        self.link.fruitless = if helped { 0 } else { self.link.fruitless + 1 };
-        let again = self.link.fruitless < ATTEMPTS;
+        self.link.failed_attempts = if helped { 0 } else { self.link.failed_attempts + 1 };
+        let again = self.link.failed_attempts < ATTEMPTS;
         if again {
             self.ask();
         }
@@ -255,7 +260,7 @@ impl<'a> Sequencer<'a> {
     /// Replay has no more to give: go on with what there is.
     fn give_up(&mut self) {
         self.link.request = None;
-        self.link.fruitless = 0;
+        self.link.failed_attempts = 0;
         if !mem::replace(&mut self.link.verified, true) {
             self.out.reset(Reset::Unverifiable);
         }
@@ -275,13 +280,13 @@ impl<'a> Sequencer<'a> {
     }
 
     /// Replay does not know the anchor, so the sink's state is not this process's.
-    fn disown(&mut self, why: Reset) {
+    fn start_over(&mut self, why: Reset) {
         if self.link.verified {
             return self.contradicted(why);
         }
         self.out.reset(why);
         self.link.verified = true;
-        self.link.fruitless = 0;
+        self.link.failed_attempts = 0;
         self.ask();
     }
 

@@ -110,7 +110,8 @@ impl World<'_> {
 
     fn restart(&mut self) {
         self.cut_line();
-        (self.process, self.published) = (self.process + 1, 0);
+        self.process += 1;
+        self.published = 0;
         if self.replay == Replay::Short {
             // No engine starts and overruns its buffer within the time of one request.
             self.drain();
@@ -181,7 +182,8 @@ impl World<'_> {
     }
 
     fn hang_up(&mut self) {
-        (self.line, self.asked) = (Line::Closed, None);
+        self.line = Line::Closed;
+        self.asked = None;
         self.live.clear();
         self.replies.clear();
     }

@@ -111,7 +111,8 @@ impl Socket {
         let reply = self.message_or_command().await.map_err(|error| {
             Error::other(format!("the handshake failed ({error}); is it a {wanted} socket?"))
         })?;
-        match reply.frames.first().filter(|_| reply.is_command).and_then(|body| socket_type(body)) {
+        let command = if reply.is_command { reply.frames.first() } else { None };
+        match command.and_then(|body| socket_type(body)) {
             Some(kind) if theirs.iter().any(|wanted| wanted.as_bytes() == kind) => Ok(()),
             Some(kind) => {
                 let kind = kind[..kind.len().min(16)].escape_ascii();

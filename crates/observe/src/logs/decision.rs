@@ -12,13 +12,13 @@ use warmlane_core::Scorecard;
 pub struct LoggedDecision {
     /// The pool that decided.
     pub worker_type: String,
-    /// Tells it from the request's other decisions in that pool.
+    /// Tells the decision from the request's other decisions in that pool.
     pub decision_id: Option<u64>,
-    /// When it was made.
+    /// When the decision was made.
     pub at: Option<SystemTime>,
-    /// Its `selected` row, unless that is missing.
+    /// The decision's `selected` row, unless that is missing.
     pub selection: Option<Selection>,
-    /// Its `candidate` rows, cheapest first.
+    /// The decision's `candidate` rows, cheapest first.
     pub candidates: Vec<Candidate>,
 }
 
@@ -28,7 +28,7 @@ pub struct LoggedDecision {
 pub struct Selection {
     /// The winner.
     pub worker: String,
-    /// Its data-parallel rank.
+    /// The winner's data-parallel rank.
     pub dp_rank: u64,
     /// The policy's name.
     pub policy: Option<String>,
@@ -36,13 +36,13 @@ pub struct Selection {
     pub candidates: Option<u64>,
     /// The prompt's length.
     pub prompt_tokens: Option<u64>,
-    /// The most of it that any candidate had cached.
+    /// The most of the prompt that any candidate had cached.
     pub available_tokens: Option<u64>,
     /// What the winner had cached.
     pub chosen_tokens: Option<u64>,
     /// How long the request waited in the router's queue.
     pub queued_ms: Option<f64>,
-    /// Whether it only answered a question, and booked nothing.
+    /// Whether the decision only answered a question, and booked nothing.
     pub query: bool,
 }
 
@@ -52,9 +52,9 @@ pub struct Selection {
 pub struct Candidate {
     /// The worker.
     pub worker: String,
-    /// Its data-parallel rank.
+    /// The candidate's data-parallel rank.
     pub dp_rank: u64,
-    /// Its whole cost, which is infinite if the row has none.
+    /// The candidate's whole cost, which is infinite if the row has none.
     pub logit: f64,
     pub(super) names: Arc<[Box<str>]>,
     pub(super) values: Vec<f64>,
@@ -64,9 +64,9 @@ pub struct Candidate {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Verdict<'a> {
-    /// It cost less than the runner-up.
+    /// The winner cost less than the runner-up.
     Cheapest(Lead<'a>),
-    /// This many candidates, itself among them, had the lowest cost, and chance chose.
+    /// This many candidates, the winner among them, had the lowest cost, and chance chose.
     Tie(usize),
     /// The policy draws its winners, and passed over this cheaper candidate.
     Drawn(&'a Candidate),
@@ -74,7 +74,7 @@ pub enum Verdict<'a> {
     Unopposed,
     /// The log has no `candidate` rows, as DEBUG was off.
     Unlogged,
-    /// Some of its rows are missing, so it cannot be told.
+    /// Some of the decision's rows are missing, so the reason cannot be told.
     Incomplete,
 }
 
@@ -137,7 +137,10 @@ impl LoggedDecision {
         }
         let Some(cheapest) = self.candidates.first() else { return Verdict::Unlogged };
         let is_whole = expected.is_none_or(|expected| self.candidates.len() as u64 >= expected);
-        let Some(winner) = self.winner().filter(|_| is_whole) else { return Verdict::Incomplete };
+        if !is_whole {
+            return Verdict::Incomplete;
+        }
+        let Some(winner) = self.winner() else { return Verdict::Incomplete };
         if cheapest.logit < winner.logit {
             return Verdict::Drawn(cheapest);
         }

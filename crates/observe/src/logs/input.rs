@@ -20,7 +20,7 @@ const OTHER_PACKERS: [(&[u8], &str); 4] = [
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ReadError {
-    /// It is compressed with the program of this name.
+    /// The log is compressed with the program of this name.
     #[error("it is compressed with {0}, and only gzip is read; unpack it into standard input")]
     Packed(&'static str),
     /// Reading failed.
@@ -31,6 +31,7 @@ pub enum ReadError {
 /// What one log turned out to hold.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "read statistics")]
 pub struct Reading {
     /// Lines that are not blank.
     pub lines: u64,
@@ -39,7 +40,7 @@ pub struct Reading {
     pub unreadable: u64,
     /// Rows that the router itself reported to have dropped.
     pub dropped_rows: u64,
-    /// Why its gzip stream ended early. All before that point was read.
+    /// Why the log's gzip stream ended early. All before that point was read.
     pub damage: Option<String>,
 }
 

@@ -24,17 +24,17 @@ const WRAPPERS: [&str; 2] = ["log", "MESSAGE"];
 pub struct Finish {
     /// The request.
     pub request_id: String,
-    /// When it ended.
+    /// When the request ended.
     pub at: Option<SystemTime>,
-    /// The name of its [`Outcome`](crate::Outcome).
+    /// The name of the request's [`Outcome`](crate::Outcome).
     pub outcome: String,
-    /// The worker that held it last.
+    /// The worker that held the request last.
     pub worker: Option<String>,
-    /// The time to its first token, if it was streamed.
+    /// The time to the first token, if the reply was streamed.
     pub ttft_ms: Option<f64>,
-    /// Its whole time.
+    /// The request's whole time.
     pub duration_ms: Option<f64>,
-    /// The cached prompt tokens that its engine reported.
+    /// The cached prompt tokens that the engine reported.
     pub delivered_tokens: Option<u64>,
 }
 
@@ -42,11 +42,11 @@ pub struct Finish {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Incident {
-    /// When it happened.
+    /// When the incident happened.
     pub at: Option<SystemTime>,
     /// What happened.
     pub message: String,
-    /// Where.
+    /// The worker concerned.
     pub worker: Option<String>,
     /// The cause.
     pub why: Option<String>,

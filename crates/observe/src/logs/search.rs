@@ -45,12 +45,12 @@ pub enum Step {
     Decision(LoggedDecision),
     /// Something went wrong.
     Incident(Incident),
-    /// It ended.
+    /// The request ended.
     Finish(Finish),
 }
 
 impl Step {
-    /// When it happened, if its row says.
+    /// When the step happened, if its row says.
     pub fn at(&self) -> Option<SystemTime> {
         match self {
             Self::Decision(decision) => decision.at,

@@ -7,6 +7,7 @@ const DROPPED_BITS: u32 = f64::MANTISSA_DIGITS - 1 - 7;
 
 /// How some times in milliseconds are distributed.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[doc(alias = "histogram", alias = "distribution")]
 pub struct Spread {
     /// Each bucket's count and largest value.
     buckets: BTreeMap<u64, (u64, f64)>,

@@ -16,6 +16,7 @@ const SLOWEST: usize = 5;
 
 /// Sums up logs.
 #[derive(Default)]
+#[doc(alias = "log aggregator")]
 pub struct Survey {
     rows: u64,
     joiner: Joiner,
@@ -46,11 +47,11 @@ pub struct PoolSummary {
     pub worker_type: String,
     /// The policy, if the rows name it.
     pub policy: Option<String>,
-    /// How many decisions it made.
+    /// How many decisions the pool made.
     pub decisions: u64,
-    /// Their prompts' tokens.
+    /// The tokens of those decisions' prompts.
     pub prompt_tokens: u64,
-    /// How many of those the best-stocked candidates had cached.
+    /// How many of those the warmest candidates had cached.
     pub available_tokens: u64,
     /// How many the winners had cached.
     pub chosen_tokens: u64,
@@ -188,7 +189,9 @@ impl Summary {
         if let Some(ttft) = finish.ttft_ms {
             requests.ttft.add(ttft);
         }
-        if let Some(duration) = finish.duration_ms.filter(|_| finish.outcome == "completed") {
+        if let Some(duration) = finish.duration_ms
+            && finish.outcome == "completed"
+        {
             requests.duration.add(duration);
         }
         let wait = |finish: &Finish| finish.ttft_ms.or(finish.duration_ms).unwrap_or(0.0);

@@ -1,8 +1,8 @@
 //! This replica's own bookings, and what it has yet to say of them.
 //!
-//! Nothing queues here that is not tied to a booking: one that ends before it was announced is never
-//! mentioned, and one that was announced has two changes at most. So a transport that stalls costs
-//! no memory.
+//! Nothing queues here that is not tied to a booking: one that ends before it was announced is
+//! never mentioned, and one that was announced has two changes at most. So a transport that stalls
+//! costs no memory.
 //!
 //! A *roll* lists all running bookings without their prompts. One follows each heartbeat, and makes
 //! up for lost messages.

@@ -30,7 +30,8 @@ struct RemoteBooking {
 }
 
 impl Mirror {
-    /// Applies `item`, and takes from `following` the next item of its message if that belongs to it.
+    /// Applies `item`, and takes from `following` the next item of its message if that belongs to
+    /// it.
     pub(super) fn apply(
         &mut self,
         item: Item,

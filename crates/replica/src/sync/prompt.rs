@@ -1,8 +1,9 @@
 //! A booking's prompt as replicas know it, and the items that carry it.
 //!
-//! A `Booked` item holds hashes of one kind: of the engine's tokens, or of text. A prompt with media
-//! has both, so it takes two items in a row under one id, with the exact part first. A router that
-//! does not know this rule keeps the first prompt that it hears for an id, and so sees the exact part.
+//! A `Booked` item holds hashes of one kind: of the engine's tokens, or of text. A prompt with
+//! media has both, so it takes two items in a row under one id, with the exact part first. A router
+//! that does not know this rule keeps the first prompt that it hears for an id, and so sees the
+//! exact part.
 
 use std::iter::Peekable;
 use std::sync::Arc;

@@ -18,8 +18,8 @@ pub trait LocalRank: Send + Sync {
     /// How the rank cuts a request into blocks.
     fn layout(&self) -> Layout;
 
-    /// Counts a request that another replica has sent there. Unless it is `streamed`, the end of its
-    /// prefill may go unreported.
+    /// Counts a request that another replica has sent there. Unless it is `streamed`, the end of
+    /// its prefill may go unreported.
     fn book(&self, view: View, prefill_tokens: u32, streamed: bool) -> Booking;
 
     /// Whether the rank has an index worth offering to a peer. This must be quick.

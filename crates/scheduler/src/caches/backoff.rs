@@ -1,8 +1,8 @@
 //! Whether an engine's cache misses mean that the index is wrong.
 //!
 //! Hybrid-attention models often deliver less than they hold, and dropping their index at each miss
-//! would mend nothing. So each time that the index is dropped, the engine must deliver four times as
-//! many hits in a row before another miss counts against the index.
+//! would mend nothing. So each time that the index is dropped, the engine must deliver four times
+//! as many hits in a row before another miss counts against the index.
 
 /// How much longer a run of hits is required after each dropped index.
 const GROWTH: u32 = 4;

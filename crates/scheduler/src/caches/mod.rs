@@ -389,8 +389,8 @@ impl Caches {
         }
     }
 
-    /// Forgets all that `slot` is thought to hold without events to confirm it. `spared` is a prompt
-    /// that the engine has just computed.
+    /// Forgets all that `slot` is thought to hold without events to confirm it. `spared` is a
+    /// prompt that the engine has just computed.
     fn forget_guesses(&mut self, slot: Slot, spared: Option<TailId>) {
         let cache = &mut self.slots[slot.index()];
         cache.last_was_total_miss = false;

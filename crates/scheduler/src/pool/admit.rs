@@ -140,7 +140,8 @@ impl Pool {
         }
     }
 
-    /// The first waiting request that has a member to go to, and whose hold is over or needs review.
+    /// The first waiting request that has a member to go to, and whose hold is over or needs
+    /// review.
     fn next_to_go(&self, now: Duration) -> Option<(Ticket, &Waiter, HoldTimer)> {
         let is_open = |slot, state: &MemberState| {
             state.availability != Availability::Unavailable && !self.is_busy(slot, state)

@@ -216,8 +216,8 @@ impl Pool {
             || state.is_some_and(|state| state.unstreamed.contains(&id))
     }
 
-    /// What a whole reply says of its prefill. A prefill worker answers as soon as that is done, but
-    /// any other worker decodes first.
+    /// What a whole reply says of its prefill. A prefill worker answers as soon as that is done,
+    /// but any other worker decodes first.
     fn prefill_end_by_reply(&self) -> PrefillEnd {
         match self.config.role {
             PoolRole::Prefill => PrefillEnd::Observed,

@@ -94,7 +94,8 @@ impl Pool {
             return false;
         }
         if self.next_ready(now) == Some(now) {
-            // The request prefers this member to one that is ready, so only news of this one matters.
+            // The request prefers this member to one that is ready, so only news of this one
+            // matters.
             hold.review_at = after(now, wait + TIMER_MARGIN);
             hold.awaited = Some((slot, forecast.version));
         } else {
@@ -105,7 +106,8 @@ impl Pool {
         true
     }
 
-    /// When a member that is neither busy nor late will next be ready for a prompt: `now` if one is.
+    /// When a member that is neither busy nor late will next be ready for a prompt: `now` if one
+    /// is.
     pub(super) fn next_ready(&self, now: Duration) -> Option<Duration> {
         let clock = now.as_secs_f64();
         let wait = available(&self.members)

@@ -230,7 +230,8 @@ impl Pool {
     /// Replaces a member's index with a snapshot.
     ///
     /// # Errors
-    /// If the segments contradict each other or exceed the index's bound. The index is then as it was.
+    /// If the segments contradict each other or exceed the index's bound. The index is then as it
+    /// was.
     pub fn import(&mut self, slot: Slot, segments: &[Segment]) -> Result<(), ImportError> {
         if self.member(slot).is_none() {
             return Ok(());

@@ -29,8 +29,8 @@ impl Seat {
         self.shared.with(|pool, _| pool.set_available(self.slot, available));
     }
 
-    /// Lets the member take only the requests whose [`home`](crate::Ask::home) it is, until the next
-    /// [`set_available`](Self::set_available). For all else, pinned requests and
+    /// Lets the member take only the requests whose [`home`](crate::Ask::home) it is, until the
+    /// next [`set_available`](Self::set_available). For all else, pinned requests and
     /// [`has_capacity`](crate::Schedule::has_capacity) included, the member counts as unavailable.
     pub fn set_draining(&self) {
         self.shared.with(|pool, _| pool.set_draining(self.slot));
@@ -79,7 +79,8 @@ impl Seat {
     /// Replaces the member's index with a snapshot.
     ///
     /// # Errors
-    /// If the segments contradict each other or exceed the index's bound. The index is then as it was.
+    /// If the segments contradict each other or exceed the index's bound. The index is then as it
+    /// was.
     pub fn import(&self, segments: &[Segment]) -> Result<(), ImportError> {
         self.shared.with(|pool, _| pool.import(self.slot, segments))
     }

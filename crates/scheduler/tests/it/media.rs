@@ -227,8 +227,8 @@ fn tails_stay_within_the_capacity_and_their_bound_and_a_conversation_counts_once
     assert_eq!([1001, 1002, 1003].map(|image| bench.credit(chat(image, 20))), [10, 30, 30]);
 }
 
-/// The oracle keeps every served prompt in a list, and strikes out those whose system prompt loses a
-/// block.
+/// The oracle keeps every served prompt in a list, and strikes out those whose system prompt loses
+/// a block.
 #[test]
 fn credit_agrees_with_a_plain_list_of_served_prompts() {
     let system = |number: u32| number * 1600..number * 1600 + 160;

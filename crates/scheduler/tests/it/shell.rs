@@ -161,7 +161,8 @@ async fn a_cap_holds_for_streams_that_run_for_hours() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn a_cap_holds_across_threads() {
-    // This test runs on the real clock, so no wait may have a bound that a slow machine could reach.
+    // This test runs on the real clock, so no wait may have a bound that a slow machine could
+    // reach.
     let (scheduler, seats) = pool::<2>("linear", |config| {
         config.queue.max_concurrency = Some(3);
         config.queue.max_wait = Duration::MAX;

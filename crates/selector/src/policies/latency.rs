@@ -1,4 +1,7 @@
 //! `latency`: each candidate priced in seconds, the request's own and those that it costs others.
+//!
+//! `docs/routing.md` explains each term. The constants were chosen on the simulated workloads of
+//! `docs/performance/routing.md`, of which one is a recorded trace.
 
 use warmlane_core::Scorecard;
 
@@ -25,11 +28,14 @@ const OUTPUT_TOKENS: f64 = 256.0;
 const STALL: f64 = 0.04;
 /// Past this part of its capacity, a worker evicts what is still wanted, and soon cannot admit.
 const FULL: f64 = 0.8;
-/// Each token past that is charged as this many computed.
+/// Each token of KV past that part costs as much as computing this many tokens.
 const OVERFLOW: f64 = 2.0;
-/// A worker with less than this share is underused, and one with more than this crowded.
+/// A worker with less than this share of the recent requests is underused. An even share is 1.
 const UNDERUSED: f64 = 0.5;
+/// A worker with more than this share is crowded.
 const CROWDED: f64 = 1.5;
+/// Between those two, this much of a difference in share is ignored. The rest only breaks ties.
+const IGNORED_SHARE: f64 = 0.999;
 
 pub(super) struct Latency {
     tiers: TierCredits,
@@ -55,25 +61,26 @@ impl Policy for Latency {
         for one in candidates {
             let cached = self.cached_tokens(one);
             let (prompt, requests) = (f64::from(one.prompt_tokens), f64::from(one.requests));
-            let work_after = |cached: f64| match load_only || cached >= prompt {
-                true => 0.0,
-                false => timing.prefill(cached, prompt),
+            let work_after = |cached: f64| {
+                if load_only || cached >= prompt { 0.0 } else { timing.prefill(cached, prompt) }
             };
-            // Copying a common prefix to an underused worker pays for itself, so it is free.
-            let free = common_tokens.filter(|_| one.share < UNDERUSED).map_or(0.0, f64::from);
+            // Later conversations will reuse a popular prefix that is copied to an underused
+            // worker. So that worker is priced as if it held the prefix already.
+            let free =
+                if one.share < UNDERUSED { common_tokens.map_or(0.0, f64::from) } else { 0.0 };
             let (work, least_work) = (work_after(larger(cached, free)), work_after(most_cached));
             let kv_tokens = one.active_tokens + OUTPUT_TOKENS * requests;
 
             let wait = one.backlog_seconds + STEPS * one.slowness * timing.step(kv_tokens);
             let prefill = one.slowness * work;
-            // Work that another worker has done already takes the fleet's time, and evicts.
-            let repeated = match work > least_work {
-                true => work - least_work + STEPS * timing.overhead,
-                false => 0.0,
-            };
+            // Repeating work that a warmer worker has done takes time from the whole fleet, and
+            // evicts other prompts. So it is charged a second time.
+            let repeated =
+                if work > least_work { work - least_work + STEPS * timing.overhead } else { 0.0 };
             let others = repeated + STALL * requests * work;
             let excess = kv_tokens + f64::from(one.new_tokens) - FULL * one.capacity_tokens;
             let memory = OVERFLOW * larger(0.0, excess) * timing.per_token;
+            // Only a new conversation is steered by share. A follow-up stays with its cache.
             let crowding = match common_tokens {
                 Some(_) => crowdedness(one.share) * (least_work + STEPS * timing.overhead),
                 None => 0.0,
@@ -99,10 +106,10 @@ impl Policy for Latency {
 /// Rises with a worker's share, but between underused and crowded only enough to break ties.
 #[inline]
 fn crowdedness(share: f64) -> f64 {
-    share - 0.999 * (share.clamp(UNDERUSED, CROWDED) - UNDERUSED)
+    share - IGNORED_SHARE * (share.clamp(UNDERUSED, CROWDED) - UNDERUSED)
 }
 
-/// `f64::max` without its care for NaN.
+/// The larger of two numbers. `f64::max` also handles NaN, which makes it slower.
 #[inline]
 fn larger(one: f64, other: f64) -> f64 {
     if other > one { other } else { one }

@@ -45,17 +45,19 @@ impl Linear {
 impl Policy for Linear {
     fn score(&self, context: &Context, candidates: &[Candidate]) -> Scorecard {
         let Self { settings, .. } = self;
-        let (credit, prefill_tracked) = match context.load_only {
-            true => (0.0, 0.0),
-            false => (settings.overlap_score_credit.unwrap_or(self.credit), 1.0),
+        let (credit, prefill_tracked) = if context.load_only {
+            (0.0, 0.0)
+        } else {
+            (settings.overlap_score_credit.unwrap_or(self.credit), 1.0)
         };
         let scale = settings.prefill_load_scale.unwrap_or(self.scale);
         let request_weight = settings.request_weight.unwrap_or(context.blocks(self.request_tokens));
         let tiers = TierCredits::new(settings);
-        let decay = settings
-            .overlap_credit_decay
-            .filter(|&rate| rate != 0.0)
-            .map(|rate| (rate, candidates.iter().map(|one| one.prefill_tokens).min().unwrap_or(0)));
+        let decay_rate = settings.overlap_credit_decay.unwrap_or(0.0);
+        let mut least_prefill = 0;
+        if decay_rate != 0.0 {
+            least_prefill = candidates.iter().map(|one| one.prefill_tokens).min().unwrap_or(0);
+        }
 
         let mut card = Scorecard::new(self.name, TERMS, candidates.len());
         for one in candidates {
@@ -63,11 +65,15 @@ impl Policy for Linear {
             let offloaded = context.blocks(tiers.offloaded_tokens(one));
             let raw = prefill_tracked
                 * context.blocks(one.prefill_tokens as f64 + f64::from(one.prompt_tokens));
-            let decay = decay.map_or(1.0, |(rate, least_prefill)| {
+            // A cached prefix is worth less on a worker that has more prefill booked than the
+            // others.
+            let decay = if decay_rate == 0.0 {
+                1.0
+            } else {
                 let excess = context.blocks((one.prefill_tokens - least_prefill) as f64);
                 let prompt = one.prompt_tokens.div_ceil(context.block_size.get()).max(1);
-                1.0 / (1.0 + rate * excess / f64::from(prompt))
-            });
+                1.0 / (1.0 + decay_rate * excess / f64::from(prompt))
+            };
             let credited = credit * decay * device + offloaded;
             let adjusted = (raw - credited).max(0.0);
             let decode = context.blocks(one.active_tokens + f64::from(one.new_tokens));

@@ -14,9 +14,10 @@ impl Policy for Lmetric {
     fn score(&self, context: &Context, candidates: &[Candidate]) -> Scorecard {
         let mut card = Scorecard::new(NAME, TERMS, candidates.len());
         for one in candidates {
-            let prefill = match context.load_only {
-                true => 0.0,
-                false => one.prefill_tokens as f64 + f64::from(one.uncached_tokens()),
+            let prefill = if context.load_only {
+                0.0
+            } else {
+                one.prefill_tokens as f64 + f64::from(one.uncached_tokens())
             };
             let requests = f64::from(one.requests);
             let cost = prefill.max(1.0) * (requests + 1.0);

@@ -23,8 +23,8 @@ pub const POLICY_NAMES: &[&str] = &[
 /// The policy to use when none is named.
 pub const DEFAULT_POLICY: &str = latency::NAME;
 
-/// The weights of `linear` and `linear-tuned`; `latency` reads only the tiers' credits. `None` leaves
-/// a policy's own value.
+/// The weights of `linear` and `linear-tuned`; `latency` reads only the tiers' credits. `None`
+/// leaves a policy's own value.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Settings {
@@ -44,7 +44,7 @@ pub struct Settings {
     pub temperature: Option<f64>,
 }
 
-/// The built-in policy called `name`.
+/// The built-in policy called `name`, or `None` if that is not one of [`POLICY_NAMES`].
 pub fn policy_named(name: &str, settings: &Settings) -> Option<Box<dyn Policy>> {
     Some(match name {
         latency::NAME => Box::new(latency::Latency::new(settings)),
@@ -58,6 +58,10 @@ pub fn policy_named(name: &str, settings: &Settings) -> Option<Box<dyn Policy>> 
     })
 }
 
+/// The credits are those of the `linear` cost, which follows Dynamo. They were not tuned here.
+const DEFAULT_HOST_CREDIT: f64 = 0.75;
+const DEFAULT_DISK_CREDIT: f64 = 0.25;
+
 /// What a cached token is worth in each slower tier, against 1 in the GPU cache.
 #[derive(Clone, Copy, Debug)]
 struct TierCredits {
@@ -68,8 +72,8 @@ struct TierCredits {
 impl TierCredits {
     fn new(settings: &Settings) -> Self {
         Self {
-            host: settings.host_credit.unwrap_or(0.75),
-            disk: settings.disk_credit.unwrap_or(0.25),
+            host: settings.host_credit.unwrap_or(DEFAULT_HOST_CREDIT),
+            disk: settings.disk_credit.unwrap_or(DEFAULT_DISK_CREDIT),
         }
     }
 

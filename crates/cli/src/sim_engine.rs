@@ -56,6 +56,9 @@ pub(crate) struct Args {
     /// Reuse no prefixes.
     #[arg(long)]
     no_prefix_caching: bool,
+    /// Store no responses, as vLLM and SGLang do by default.
+    #[arg(long)]
+    no_response_store: bool,
 
     /// Publish no cache events.
     #[arg(long)]
@@ -114,6 +117,7 @@ impl Args {
         config.kv_tokens = self.kv_tokens;
         config.max_model_len = self.max_model_len;
         config.prefix_caching = !self.no_prefix_caching;
+        config.response_store = !self.no_response_store;
         config.events = !self.no_events;
         config.events_port = self.events_port;
         config.replay_port = self.replay_port;

@@ -5,7 +5,7 @@
 //! engines, thousands of times faster than it happened:
 //!
 //! ```
-//! use warmlane_scheduler::{Settings, policy_named};
+//! use warmlane_sim::warmlane_scheduler::{Settings, policy_named};
 //! use warmlane_sim::{Replay, Workload};
 //!
 //! let mut trace = Workload::Agents.trace(1);
@@ -31,4 +31,8 @@ pub use replay::{Outcome, Percentiles, Replay, SLO_TARGET, Summary, highest_spee
 #[cfg(feature = "server")]
 pub use server::{Faults, Received, ServerConfig, SimServer, Stall, Stats};
 pub use trace::{Trace, TraceError, TraceRequest, Workload};
+pub use warmlane_core;
 pub use warmlane_host::SkipRule;
+#[cfg(feature = "server")]
+pub use warmlane_prompt;
+pub use warmlane_scheduler;

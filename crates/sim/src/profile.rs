@@ -54,6 +54,9 @@ impl Profile {
     }
 
     /// Reads a profile from TOML. Keys that are left out keep their defaults.
+    ///
+    /// # Errors
+    /// If the text is not TOML, has an unknown key, or has a value that is out of range.
     pub fn from_toml(text: &str) -> Result<Self, ProfileError> {
         let mut profile: Self = toml::from_str(text.trim_start_matches('\u{feff}'))
             .map_err(|error| ProfileError(error.to_string()))?;

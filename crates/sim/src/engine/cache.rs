@@ -16,7 +16,7 @@ struct Run {
     parent: Option<RunId>,
     /// The leases that pass through this run.
     users: u32,
-    /// Its key in `Cache::idle` while it has no user.
+    /// The run's key in `Cache::idle`, while the run has no user.
     idle_since: u64,
 }
 
@@ -220,7 +220,9 @@ mod tests {
 
         fn take(&mut self, hashes: &[BlockHash]) {
             self.idle.retain(|hash| !hashes.contains(hash));
-            hashes.iter().for_each(|hash| *self.users.entry(*hash).or_default() += 1);
+            for hash in hashes {
+                *self.users.entry(*hash).or_default() += 1;
+            }
         }
 
         fn release(&mut self, hashes: &[BlockHash]) {

@@ -64,14 +64,14 @@ struct Sequence<T> {
 
 /// The steps in progress: one that prefills, or any number that only decode. Each of those is
 /// `growth` seconds longer than the one before, so their end has a closed form.
-struct Stretch {
+struct StepRun {
     start: Duration,
     steps: u64,
     first: f64,
     growth: f64,
 }
 
-impl Stretch {
+impl StepRun {
     fn end_of(&self, steps: u64) -> Duration {
         let steps = steps as f64;
         self.start.saturating_add(seconds(steps * (self.first + self.growth * (steps - 1.0) / 2.0)))
@@ -103,7 +103,7 @@ pub(crate) struct Engine<T> {
     decoding: BTreeSet<(u64, JobId)>,
     decoding_kv: u64,
     steps_done: u64,
-    stretch: Option<Stretch>,
+    step_run: Option<StepRun>,
     due: Option<Duration>,
     /// Cache changes, which are published when the step ends.
     unpublished: Vec<Report<T>>,
@@ -130,7 +130,7 @@ impl<T: Clone> Engine<T> {
             decoding: BTreeSet::new(),
             decoding_kv: 0,
             steps_done: 0,
-            stretch: None,
+            step_run: None,
             due: None,
             unpublished: Vec::new(),
         }
@@ -177,27 +177,27 @@ impl<T: Clone> Engine<T> {
     /// Ends the steps that are due, and begins the next.
     pub(crate) fn advance(&mut self, reports: &mut Vec<Report<T>>) {
         let Some(now) = self.due else { return };
-        if let Some(stretch) = self.stretch.take() {
-            self.complete(stretch.steps, reports);
+        if let Some(step_run) = self.step_run.take() {
+            self.complete(step_run.steps, reports);
         }
-        self.stretch = self.begin(now, reports);
-        self.due = self.stretch.as_ref().map(|stretch| stretch.end_of(stretch.steps));
+        self.step_run = self.begin(now, reports);
+        self.due = self.step_run.as_ref().map(|step_run| step_run.end_of(step_run.steps));
     }
 
     /// Has the batch planned again as soon as the running step ends.
     fn interrupt(&mut self, now: Duration) {
-        self.due = Some(match &mut self.stretch {
-            Some(stretch) => {
-                stretch.cut_at(now);
-                stretch.end_of(stretch.steps)
+        self.due = Some(match &mut self.step_run {
+            Some(step_run) => {
+                step_run.cut_at(now);
+                step_run.end_of(step_run.steps)
             }
             None => now,
         });
     }
 
-    fn begin(&mut self, now: Duration, reports: &mut Vec<Report<T>>) -> Option<Stretch> {
+    fn begin(&mut self, now: Duration, reports: &mut Vec<Report<T>>) -> Option<StepRun> {
         let decodes = self.decoding.len() as u32;
-        let mut stretch = Stretch {
+        let mut step_run = StepRun {
             start: now,
             steps: 1,
             first: self.profile.step_seconds(decodes, self.decoding_kv),
@@ -210,7 +210,7 @@ impl<T: Clone> Engine<T> {
             && let Some(sequence) = self.admitted.get_mut(&id)
         {
             let chunk = budget.min(sequence.job.prompt_tokens - sequence.computed);
-            stretch.first += self.profile.prefill_seconds(chunk, sequence.computed);
+            step_run.first += self.profile.prefill_seconds(chunk, sequence.computed);
             sequence.computed += chunk;
             budget -= chunk;
             // As in vLLM, later prompts of the same step already find these blocks.
@@ -223,12 +223,12 @@ impl<T: Clone> Engine<T> {
         }
         if budget == room {
             // Nothing changes until the first decode ends.
-            stretch.steps = self.decoding.first()?.0 - self.steps_done;
+            step_run.steps = self.decoding.first()?.0 - self.steps_done;
             if let Some(interval) = self.report_every {
-                stretch.cut_at(now.saturating_add(interval));
+                step_run.cut_at(now.saturating_add(interval));
             }
         }
-        Some(stretch)
+        Some(step_run)
     }
 
     /// Admits the first waiting job if its prompt and all of its output fit.

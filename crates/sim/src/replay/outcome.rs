@@ -34,7 +34,7 @@ impl Percentiles {
     }
 }
 
-/// By nearest rank.
+/// The quantile by the nearest-rank method.
 fn quantile(sorted: &[f64], share: f64) -> f64 {
     let rank = ((share * sorted.len() as f64).ceil() as usize).min(sorted.len());
     sorted.get(rank.saturating_sub(1)).copied().unwrap_or(0.0)
@@ -76,7 +76,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// Its figures.
+    /// The replay's figures.
     pub fn summary(&self) -> Summary {
         self.summary
     }

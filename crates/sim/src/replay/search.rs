@@ -5,7 +5,7 @@ pub const SLO_TARGET: f64 = 0.9;
 
 /// The search looks this many doublings above and below its guess.
 const REACH: i32 = 10;
-/// It ends when a load that passes and one that fails are this close.
+/// The search ends when a load that passes and one that fails are this close.
 const PRECISION: f64 = 1.01;
 
 /// The highest speed-up, to within 1%, at which `attainment` is at least [`SLO_TARGET`].

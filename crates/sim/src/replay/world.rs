@@ -26,7 +26,7 @@ use crate::{Profile, TraceRequest};
 const OUTPUT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The pool that a request is first booked in: the aggregated one, or the decode one.
-const FRONT: usize = 0;
+const MAIN: usize = 0;
 const PREFILL: usize = 1;
 
 /// A request's place in the trace.
@@ -43,15 +43,16 @@ enum Timer {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Worker {
+    /// `MAIN` or `PREFILL`.
     side: usize,
     slot: Slot,
 }
 
 /// A pool as the router sees it, and the engines behind it.
-struct Side {
+struct SimPool {
     pool: Pool,
     waiting: HashMap<Ticket, Index>,
-    /// By slot.
+    /// The engines, by slot.
     engines: Vec<Engine<Index>>,
 }
 
@@ -62,14 +63,14 @@ struct Leg {
 }
 
 /// A request between its arrival and its end.
-struct Flight {
+struct InFlight {
     ask: Ask,
-    /// Of its prompt and output. Only engines see these.
+    /// The hashes of the prompt and output together. Only engines see these.
     hashes: Vec<BlockHash>,
     timeline: Timeline,
-    /// By side.
+    /// The request's booking in each pool.
     legs: [Option<Leg>; 2],
-    /// Its KV on the prefill worker, until the decode worker has room for it.
+    /// The request's KV on the prefill worker, until the decode worker has room for it.
     held: Option<(Worker, JobId)>,
 }
 
@@ -82,8 +83,8 @@ pub(super) struct World<'a> {
     timers: BinaryHeap<Reverse<(Duration, Timer)>>,
     /// Event batches on their way to the router.
     deliveries: VecDeque<(Worker, Vec<CacheEvent>)>,
-    sides: Vec<Side>,
-    flights: HashMap<Index, Flight>,
+    pools: Vec<SimPool>,
+    in_flight: HashMap<Index, InFlight>,
     reports: Vec<Report<Index>>,
     tally: Tally,
 }
@@ -96,8 +97,8 @@ impl<'a> World<'a> {
         on_end: &'a mut dyn FnMut(),
     ) -> Self {
         let layout = Layout::new(EngineKind::Vllm, replay.block_size);
-        let side = |role, profiles| Side::new(replay, layout, role, profiles, policy());
-        let sides = match &replay.prefill_workers[..] {
+        let side = |role, profiles| SimPool::new(replay, layout, role, profiles, policy());
+        let pools = match &replay.prefill_workers[..] {
             [] => vec![side(PoolRole::Aggregated, &replay.workers[..])],
             prefill => {
                 vec![side(PoolRole::Decode, &replay.workers), side(PoolRole::Prefill, prefill)]
@@ -115,8 +116,8 @@ impl<'a> World<'a> {
             now: Duration::ZERO,
             timers: arrivals.collect(),
             deliveries: VecDeque::new(),
-            sides,
-            flights: HashMap::default(),
+            pools,
+            in_flight: HashMap::default(),
             reports: Vec::new(),
             tally: Tally::default(),
         }
@@ -124,7 +125,7 @@ impl<'a> World<'a> {
 
     pub(super) fn run(mut self) -> Outcome {
         loop {
-            let deadline = self.sides.iter().filter_map(|side| side.pool.next_deadline()).min();
+            let deadline = self.pools.iter().filter_map(|side| side.pool.next_deadline()).min();
             match self.timers.peek() {
                 Some(&Reverse((time, timer))) if deadline.is_none_or(|first| time <= first) => {
                     self.timers.pop();
@@ -140,7 +141,7 @@ impl<'a> World<'a> {
                 self.answered(side, index, answer);
             }
         }
-        debug_assert!(self.flights.is_empty(), "every request ends");
+        debug_assert!(self.in_flight.is_empty(), "every request ends");
         self.tally.outcome(self.requests.len())
     }
 
@@ -148,11 +149,11 @@ impl<'a> World<'a> {
         match timer {
             Timer::Delivery => {
                 if let Some((worker, events)) = self.deliveries.pop_front() {
-                    self.sides[worker.side].pool.apply(worker.slot, &events, self.now);
+                    self.pools[worker.side].pool.apply(worker.slot, &events, self.now);
                 }
             }
             Timer::Arrival(index) => self.arrive(index),
-            Timer::Transferred(index) => self.dispatch(index, FRONT, PoolRole::Decode),
+            Timer::Transferred(index) => self.dispatch(index, MAIN, PoolRole::Decode),
             // An engine whose plan changed has left its old timer behind.
             Timer::Step(worker) if self.engine(worker).due() == Some(self.now) => self.step(worker),
             Timer::Step(_) => {}
@@ -160,7 +161,7 @@ impl<'a> World<'a> {
     }
 
     fn next_answer(&mut self) -> Option<(usize, Index, Result<Grant, Refusal>)> {
-        self.sides.iter_mut().enumerate().find_map(|(side, Side { pool, waiting, .. })| {
+        self.pools.iter_mut().enumerate().find_map(|(side, SimPool { pool, waiting, .. })| {
             let (ticket, answer) = pool.poll(self.now)?;
             Some((side, waiting.remove(&ticket)?, answer))
         })
@@ -173,20 +174,21 @@ impl<'a> World<'a> {
         let view = View::new(self.layout, request.prompt_tokens(), prompt, Fidelity::Exact);
         let ask = Ask::new(RequestId::new(index.to_string()), view.into());
         let timeline = Timeline { arrived: self.now, ..Timeline::default() };
-        self.flights.insert(index, Flight { ask, hashes, timeline, legs: [None; 2], held: None });
-        self.book(index, FRONT);
+        self.in_flight
+            .insert(index, InFlight { ask, hashes, timeline, legs: [None; 2], held: None });
+        self.book(index, MAIN);
     }
 
     fn book(&mut self, index: Index, side: usize) {
-        match self.sides[side].pool.submit(&self.flights[&index].ask, self.now) {
-            Ok(Admission::Queued(ticket)) => _ = self.sides[side].waiting.insert(ticket, index),
+        match self.pools[side].pool.submit(&self.in_flight[&index].ask, self.now) {
+            Ok(Admission::Queued(ticket)) => _ = self.pools[side].waiting.insert(ticket, index),
             Ok(Admission::Placed(grant)) => self.answered(side, index, Ok(grant)),
             Err(refusal) => self.answered(side, index, Err(refusal)),
         }
     }
 
     fn answered(&mut self, side: usize, index: Index, answer: Result<Grant, Refusal>) {
-        let (Ok(grant), Some(flight)) = (answer, self.flights.get_mut(&index)) else {
+        let (Ok(grant), Some(flight)) = (answer, self.in_flight.get_mut(&index)) else {
             return self.end(index);
         };
         let worker = Worker { side, slot: grant.decision.winner_row().slot() };
@@ -194,17 +196,17 @@ impl<'a> World<'a> {
         if side == PREFILL {
             return self.dispatch(index, PREFILL, PoolRole::Prefill);
         }
-        let can_prefill = self.sides.get(PREFILL).is_some_and(|side| side.pool.has_capacity());
+        let can_prefill = self.pools.get(PREFILL).is_some_and(|side| side.pool.has_capacity());
         match Order::after(&grant.decision, can_prefill, self.replay.skip_remote_prefill) {
             Order::RemotePrefill => self.book(index, PREFILL),
-            _ => self.dispatch(index, FRONT, PoolRole::Aggregated),
+            _ => self.dispatch(index, MAIN, PoolRole::Aggregated),
         }
     }
 
     /// Sends a request to the worker that it has booked on `side`.
     fn dispatch(&mut self, index: Index, side: usize, part: PoolRole) {
         let (request, now) = (&self.requests[index], self.now);
-        let Some(flight) = self.flights.get_mut(&index) else { return };
+        let Some(flight) = self.in_flight.get_mut(&index) else { return };
         let Some(Leg { worker, .. }) = flight.legs[side] else { return };
         let (output_tokens, hashes) = match part {
             PoolRole::Prefill => (1, flight.hashes.clone()),
@@ -213,7 +215,7 @@ impl<'a> World<'a> {
         let job =
             Job { tag: index, prompt_tokens: request.prompt_tokens(), output_tokens, hashes, part };
         let submitted = self.change_engine(worker, |engine| engine.submit(now, job));
-        match (submitted, self.flights.get_mut(&index)) {
+        match (submitted, self.in_flight.get_mut(&index)) {
             (Ok(job), Some(flight)) if part == PoolRole::Prefill => {
                 flight.held = Some((worker, job))
             }
@@ -261,27 +263,28 @@ impl<'a> World<'a> {
         hashes: &[BlockHash],
     ) -> CacheEvent {
         let mut blocks = Vec::with_capacity(hashes.len());
-        self.requests[index]
-            .contents(first..first + hashes.len(), self.replay.block_size.get())
-            .for_each(|content| blocks.push((engine_hash(hashes[blocks.len()]), content)));
+        let contents = self.requests[index]
+            .contents(first..first + hashes.len(), self.replay.block_size.get());
+        // `for_each` runs the nested iterator's inner loops directly, which `for` cannot.
+        contents.for_each(|content| blocks.push((engine_hash(hashes[blocks.len()]), content)));
         let parent =
             parent.map_or(Parent::Root(Namespace::BASE), |hash| Parent::Block(engine_hash(hash)));
         CacheEvent::Stored { tier: Tier::Device, parent, blocks, repeat: Repeat::AddsCopy }
     }
 
     fn admitted(&mut self, worker: Worker, index: Index, cached_tokens: u32) {
-        let Some(flight) = self.flights.get_mut(&index) else { return };
-        match flight.held.take_if(|_| worker.side == FRONT) {
-            Some(held) => self.let_go(held),
+        let Some(flight) = self.in_flight.get_mut(&index) else { return };
+        match flight.held.take_if(|_| worker.side == MAIN) {
+            Some(held) => self.free_held_kv(held),
             None => flight.timeline.cached_tokens = cached_tokens,
         }
     }
 
     /// The prefill leg has answered. Its token is thrown away, and its KV starts to move.
     fn prefilled(&mut self, index: Index) {
-        let Some(flight) = self.flights.get_mut(&index) else { return };
+        let Some(flight) = self.in_flight.get_mut(&index) else { return };
         let Some(Leg { worker, booking }) = flight.legs[PREFILL].take() else { return };
-        let pool = &mut self.sides[PREFILL].pool;
+        let pool = &mut self.pools[PREFILL].pool;
         pool.first_token(booking, self.now);
         if self.replay.report_usage {
             pool.delivered(booking, flight.timeline.cached_tokens, self.now);
@@ -297,10 +300,10 @@ impl<'a> World<'a> {
     fn output(&mut self, index: Index, total: u32) {
         let (request, reports_usage) = (&self.requests[index], self.replay.report_usage);
         // A decode worker's count of cached tokens says nothing of its own cache.
-        let reports_usage = reports_usage && self.sides.len() == 1;
-        let Some(flight) = self.flights.get_mut(&index) else { return };
-        let Some(Leg { booking, .. }) = flight.legs[FRONT] else { return };
-        let pool = &mut self.sides[FRONT].pool;
+        let reports_usage = reports_usage && self.pools.len() == 1;
+        let Some(flight) = self.in_flight.get_mut(&index) else { return };
+        let Some(Leg { booking, .. }) = flight.legs[MAIN] else { return };
+        let pool = &mut self.pools[MAIN].pool;
         if flight.timeline.first_token.is_none() {
             flight.timeline.first_token = Some(self.now);
             pool.first_token(booking, self.now);
@@ -311,7 +314,7 @@ impl<'a> World<'a> {
                 pool.delivered(booking, flight.timeline.cached_tokens, self.now);
             }
             pool.finish(booking, Some(total), self.now);
-            flight.legs[FRONT] = None;
+            flight.legs[MAIN] = None;
             self.tally.served(request, flight.timeline, self.now, &self.replay.slo_profile);
             self.end(index);
         }
@@ -319,12 +322,12 @@ impl<'a> World<'a> {
 
     /// Frees whatever a served or rejected request still has, and sends for the turn after it.
     fn end(&mut self, index: Index) {
-        let Some(flight) = self.flights.remove(&index) else { return };
+        let Some(flight) = self.in_flight.remove(&index) else { return };
         for Leg { worker, booking } in flight.legs.into_iter().flatten() {
-            self.sides[worker.side].pool.free(booking, self.now);
+            self.pools[worker.side].pool.free(booking, self.now);
         }
         if let Some(held) = flight.held {
-            self.let_go(held);
+            self.free_held_kv(held);
         }
         if let Some(Start::After(pause)) = self.requests.get(index + 1).map(|next| next.start) {
             self.set_timer(pause, Timer::Arrival(index + 1));
@@ -332,7 +335,7 @@ impl<'a> World<'a> {
         (self.on_end)();
     }
 
-    fn let_go(&mut self, (worker, job): (Worker, JobId)) {
+    fn free_held_kv(&mut self, (worker, job): (Worker, JobId)) {
         let now = self.now;
         self.change_engine(worker, |engine| engine.remove(now, job));
     }
@@ -353,7 +356,7 @@ impl<'a> World<'a> {
     }
 
     fn engine(&mut self, worker: Worker) -> &mut Engine<Index> {
-        &mut self.sides[worker.side].engines[worker.slot.index()]
+        &mut self.pools[worker.side].engines[worker.slot.index()]
     }
 
     fn set_timer(&mut self, delay: Duration, timer: Timer) {
@@ -361,7 +364,7 @@ impl<'a> World<'a> {
     }
 }
 
-impl Side {
+impl SimPool {
     fn new(
         replay: &Replay,
         layout: Layout,

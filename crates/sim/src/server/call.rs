@@ -1,148 +1,43 @@
 //! Reads and checks an inference request.
 
-use std::collections::BTreeMap;
-
 use http::StatusCode;
-use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
-use serde_json::{Value, json};
 use warmlane_core::EngineKind;
-use warmlane_prompt::{Request, RequestKind};
+use warmlane_prompt::RequestKind;
 
-use super::Received;
+use super::api::Api;
+use super::body::Body;
+use super::controls::Received;
 use super::failure::Failure;
 use super::process::Process;
+use super::prompt::{self, MAX_PROMPTS};
+use super::sequence::{Lora, Prompt};
+use super::stored::{self, Conversation};
 
 /// The length of a reply whose request sets none.
 const DEFAULT_OUTPUT_TOKENS: u32 = 16;
-const MAX_CHOICES: usize = 128;
 
+/// How the output reaches the client.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Api {
-    Chat,
-    Completion,
-    Responses,
-    Messages,
-    Embeddings,
+pub(super) enum Delivery {
+    Whole,
+    Stream,
+    /// The reply comes at once, and the client fetches the stored response later.
+    Background,
 }
-
-impl Api {
-    pub(super) fn at(path: &str) -> Option<Self> {
-        Some(match path {
-            "/v1/chat/completions" => Self::Chat,
-            "/v1/completions" => Self::Completion,
-            "/v1/responses" => Self::Responses,
-            "/v1/messages" => Self::Messages,
-            "/v1/embeddings" => Self::Embeddings,
-            _ => return None,
-        })
-    }
-}
-
-/// A request's top-level fields, parsed and as sent.
-pub(super) struct Body<'a> {
-    value: Value,
-    raw: BTreeMap<String, &'a RawValue>,
-}
-
-impl<'a> Body<'a> {
-    pub(super) fn parse(bytes: &'a [u8]) -> Result<Self, Failure> {
-        let invalid = |error| Failure::bad_request(format!("JSON decode error: {error}"));
-        // The full parse comes first because it is the one that bounds nesting.
-        let value = serde_json::from_slice(bytes).map_err(invalid)?;
-        Ok(Self { value, raw: serde_json::from_slice(bytes).map_err(invalid)? })
-    }
-
-    /// The field `name`, unless it is missing or null.
-    pub(super) fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Failure> {
-        serde::Deserialize::deserialize(&self.value[name])
-            .map_err(|error| Failure::bad_request(format!("{error} (parameter={name})")))
-    }
-
-    pub(super) fn has(&self, name: &str) -> bool {
-        !self.value[name].is_null()
-    }
-
-    pub(super) fn is_streamed(&self) -> bool {
-        self.value["stream"] == true
-    }
-
-    fn fields(&self) -> Vec<(&str, &str)> {
-        self.raw.iter().map(|(name, raw)| (name.as_str(), raw.get())).collect()
-    }
-
-    fn token_ids(&self, process: &Process, kind: RequestKind, prompt: Option<&Value>) -> Tokens {
-        let prompt = prompt.map(Value::to_string);
-        let mut fields = self.fields();
-        fields.extend(prompt.as_deref().map(|text| ("prompt", text)));
-        let ids = process.tokenizer.token_ids(&Request::new(kind, &fields), process.config.engine);
-        Ok(ids?)
-    }
-
-    /// The prompts in the field `name`: text, token ids, or a list of either.
-    fn prompts(&self, process: &Process, name: &str) -> Result<Vec<Vec<u32>>, Failure> {
-        let one = |prompt: &Value| match prompt {
-            Value::String(_) => self.token_ids(process, RequestKind::Completion, Some(prompt)),
-            _ => serde::Deserialize::deserialize(prompt).map_err(|_| {
-                Failure::bad_request(format!("Expected text or token ids. (parameter={name})"))
-            }),
-        };
-        match &self.value[name] {
-            Value::Array(all) if all.first().is_some_and(|first| !first.is_number()) => {
-                all.iter().take(MAX_CHOICES + 1).map(one).collect()
-            }
-            prompt => Ok(vec![one(prompt)?]),
-        }
-    }
-
-    fn chat(&self, process: &Process) -> Tokens {
-        let messages = self.value["messages"].as_array().filter(|messages| !messages.is_empty());
-        let messages = messages.ok_or_else(|| Failure::bad_request("'messages' is required"))?;
-        let mut parts = messages.iter().filter_map(|one| one["content"].as_array()).flatten();
-        match parts.any(|part| part["type"] != "text") {
-            true => self.loosely(process, &["messages"]),
-            false => self.token_ids(process, RequestKind::Chat, None),
-        }
-    }
-
-    /// Tokenizes every string under the fields `names`, where the model has no true rendering.
-    fn loosely(&self, process: &Process, names: &[&str]) -> Tokens {
-        fn gather(value: &Value, text: &mut String) {
-            match value {
-                Value::String(string) => text.extend([string, "\n"]),
-                Value::Array(items) => items.iter().for_each(|item| gather(item, text)),
-                Value::Object(fields) => fields.values().for_each(|item| gather(item, text)),
-                _ => {}
-            }
-        }
-        let mut text = String::new();
-        names.iter().for_each(|name| gather(&self.value[name], &mut text));
-        if text.is_empty() {
-            return Ok(Vec::new());
-        }
-        self.token_ids(process, RequestKind::Completion, Some(&text.into()))
-    }
-}
-
-type Tokens = Result<Vec<u32>, Failure>;
 
 /// What an inference request asks for.
 pub(super) struct Call {
-    pub(super) api: Api,
-    pub(super) id: String,
-    pub(super) model: String,
-    pub(super) lora: Option<(usize, String)>,
+    pub(super) lora: Option<Lora>,
     pub(super) salt: Option<String>,
-    pub(super) prompts: Vec<Vec<u32>>,
+    pub(super) prompts: Vec<Prompt>,
     pub(super) choices_per_prompt: usize,
     pub(super) output_tokens: u32,
     /// Whether the reply ends at a limit, and not because the model has finished.
     pub(super) limited: bool,
-    pub(super) stream: bool,
-    pub(super) include_usage: bool,
-    pub(super) continuous_usage: bool,
-    pub(super) return_token_ids: bool,
+    pub(super) delivery: Delivery,
     pub(super) rank: Option<usize>,
+    /// The input to keep with the response, if the response is to be stored.
+    pub(super) to_store: Option<Conversation>,
 }
 
 impl Call {
@@ -152,65 +47,57 @@ impl Call {
         request: &Received,
         body: &Body<'_>,
     ) -> Result<Self, Failure> {
-        let config = &process.config;
-        let header = |name| request.headers.get(name).and_then(|value| value.to_str().ok());
-        let (model, lora) = model(process, body)?;
-        let stream = body.get("stream")?.unwrap_or(false) && api != Api::Embeddings;
-        if config.engine == EngineKind::Vllm && body.has("stream_options") && !stream {
-            return Err(Failure::bad_request(
-                "Stream options can only be defined when `stream=True`. (parameter=stream_options)",
-            ));
-        }
+        let lora = adapter(process, body)?;
+        let delivery = delivery(process, api, body)?;
         if body.get::<f64>("temperature")?.is_some_and(|temperature| temperature < 0.0) {
             return Err(Failure::bad_request("temperature must be non-negative."));
         }
-        let limits = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
-        let limit = limits.iter().find_map(|name| body.get::<u32>(name).transpose()).transpose()?;
+        let limit = output_limit(api, body)?;
         let least = body.get::<u32>("min_tokens")?.unwrap_or(0).max(1);
         if let Some(limit) = limit.filter(|limit| *limit < least) {
             let why = format!("max_tokens is {limit}; it must be at least 1 and min_tokens.");
             return Err(Failure::bad_request(why));
         }
 
+        let mut to_store = None;
         let prompts = match api {
-            Api::Chat => vec![body.chat(process)?],
-            Api::Completion => body.prompts(process, "prompt")?,
-            Api::Embeddings => body.prompts(process, "input")?,
-            Api::Responses => vec![body.loosely(process, &["instructions", "input"])?],
-            Api::Messages => vec![body.loosely(process, &["system", "messages"])?],
+            Api::Chat => vec![prompt::render(process, RequestKind::Chat, &body.fields())?],
+            Api::Messages => vec![prompt::render(process, RequestKind::Messages, &body.fields())?],
+            Api::Responses => {
+                let conversation = Conversation::read(process, body)?;
+                let prompt = conversation.prompt(process, body)?;
+                if stored::is_wanted(process, body)? {
+                    to_store = Some(conversation);
+                }
+                vec![prompt]
+            }
+            Api::Completion => prompt::listed(process, body, "prompt")?,
+            Api::Embeddings => prompt::listed(process, body, "input")?,
+            Api::Rerank | Api::Score => prompt::pairs(process, body)?,
         };
+        if delivery == Delivery::Background && to_store.is_none() {
+            let why = "background can only be used when the response is stored.";
+            return Err(Failure::invalid_parameter(StatusCode::BAD_REQUEST, "background", why));
+        }
         let choices_per_prompt = match api {
             Api::Chat | Api::Completion => body.get("n")?.unwrap_or(1_usize),
             _ => 1,
         };
-        if !(1..=MAX_CHOICES).contains(&prompts.len().saturating_mul(choices_per_prompt)) {
-            return Err(Failure::bad_request(format!("A request has 1 to {MAX_CHOICES} choices.")));
+        if !(1..=MAX_PROMPTS).contains(&prompts.len().saturating_mul(choices_per_prompt)) {
+            return Err(Failure::bad_request(format!("A request has 1 to {MAX_PROMPTS} choices.")));
         }
-        let room = room_for_output(&prompts, config.max_model_len)?;
+        let room = room_for_output(process, api, &prompts)?;
         let wanted = limit.unwrap_or(DEFAULT_OUTPUT_TOKENS.max(least));
-
-        let option = |name: &str| body.value["stream_options"][name] == true;
-        let continuous_usage = option("continuous_usage_stats")
-            && match config.engine {
-                EngineKind::Vllm => option("include_usage"),
-                engine => engine == EngineKind::Sglang,
-            };
         Ok(Self {
-            api,
-            id: header("x-request-id")
-                .map_or_else(|| format!("{:016x}", fastrand::u64(..)), str::to_owned),
-            model,
             lora,
             salt: body.get::<String>("cache_salt")?.filter(|salt| !salt.is_empty()),
             prompts,
             choices_per_prompt,
-            output_tokens: if api == Api::Embeddings { 1 } else { wanted.min(room) },
+            output_tokens: if api.generates() { wanted.min(room) } else { 1 },
             limited: limit.is_some() || wanted > room,
-            stream,
-            include_usage: option("include_usage"),
-            continuous_usage,
-            return_token_ids: body.get("return_token_ids")?.unwrap_or(false),
-            rank: rank(process, header("x-data-parallel-rank"), body)?,
+            delivery,
+            rank: rank(process, request.header("x-data-parallel-rank"), body)?,
+            to_store,
         })
     }
 
@@ -218,31 +105,61 @@ impl Call {
         self.prompts.len() * self.choices_per_prompt
     }
 
-    pub(super) fn prompt_of(&self, choice: usize) -> &[u32] {
+    pub(super) fn prompt_of(&self, choice: usize) -> &Prompt {
         &self.prompts[choice / self.choices_per_prompt]
     }
 
     pub(super) fn prompt_tokens(&self) -> u64 {
-        self.prompts.iter().map(|prompt| prompt.len() as u64).sum()
+        self.prompts.iter().map(|prompt| prompt.tokens.len() as u64).sum()
     }
 }
 
-fn room_for_output(prompts: &[Vec<u32>], context: u32) -> Result<u32, Failure> {
-    if prompts.iter().any(Vec::is_empty) {
+fn delivery(process: &Process, api: Api, body: &Body<'_>) -> Result<Delivery, Failure> {
+    if body.get("stream")?.unwrap_or(false) && api.generates() {
+        return Ok(Delivery::Stream);
+    }
+    let has_stream_options =
+        matches!(api, Api::Chat | Api::Completion) && body.has("stream_options");
+    if has_stream_options && process.config.engine == EngineKind::Vllm {
+        return Err(Failure::bad_request(
+            "Stream options can only be defined when `stream=True`. (parameter=stream_options)",
+        ));
+    }
+    let in_background = api == Api::Responses && body.get("background")?.unwrap_or(false);
+    Ok(if in_background { Delivery::Background } else { Delivery::Whole })
+}
+
+/// Each API has its own name for the limit, and ignores the names of the others.
+fn output_limit(api: Api, body: &Body<'_>) -> Result<Option<u32>, Failure> {
+    match api {
+        Api::Chat if body.has("max_completion_tokens") => body.get("max_completion_tokens"),
+        Api::Responses => body.get("max_output_tokens"),
+        Api::Messages if !body.has("max_tokens") => Err(Failure::missing_field("max_tokens")),
+        _ => body.get("max_tokens"),
+    }
+}
+
+fn room_for_output(process: &Process, api: Api, prompts: &[Prompt]) -> Result<u32, Failure> {
+    if prompts.iter().any(|prompt| prompt.tokens.is_empty()) {
         return Err(Failure::bad_request("The prompt cannot be empty."));
     }
-    let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
-    match (context as usize).saturating_sub(longest) {
-        0 => Err(Failure::bad_request(format!(
-            "This model's maximum context length is {context} tokens. However, your prompt \
-             contains {longest} input tokens."
-        ))),
-        room => Ok(room as u32),
+    let context = process.config.max_model_len;
+    let longest = prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);
+    if longest < context as usize {
+        return Ok(context - longest as u32);
     }
+    let failure = Failure::bad_request(format!(
+        "This model's maximum context length is {context} tokens. However, your prompt contains \
+         {longest} input tokens."
+    ));
+    // On these two routes, SGLang has begun its stream by the time that it measures the prompt.
+    let is_late = process.config.engine == EngineKind::Sglang
+        && matches!(api, Api::Messages | Api::Responses);
+    Err(if is_late { failure.in_stream() } else { failure })
 }
 
-/// The model's name, and the adapter that it stands for.
-fn model(process: &Process, body: &Body<'_>) -> Result<(String, Option<(usize, String)>), Failure> {
+/// Checks the request's model, and gives the adapter that it stands for, if any.
+pub(super) fn adapter(process: &Process, body: &Body<'_>) -> Result<Option<Lora>, Failure> {
     let config = &process.config;
     let model = body.get::<String>("model")?.unwrap_or_else(|| config.models[0].clone());
     let adapter = match config.engine {
@@ -254,10 +171,9 @@ fn model(process: &Process, body: &Body<'_>) -> Result<(String, Option<(usize, S
     };
     let name = adapter.as_ref().unwrap_or(&model);
     if let Some(index) = config.loras.iter().position(|lora| lora == name) {
-        let lora = Some((index + 1, name.clone()));
-        Ok((model, lora))
+        Ok(Some(Lora { id: index + 1, name: name.clone() }))
     } else if config.models.contains(name) || config.engine == EngineKind::LlamaCpp {
-        Ok((model, None))
+        Ok(None)
     } else {
         Err(Failure::new(StatusCode::NOT_FOUND, format!("The model `{name}` does not exist.")))
     }
@@ -276,31 +192,13 @@ fn rank(
     match (rank, process.ranks.len()) {
         (Some(rank), ranks) if rank >= ranks => {
             let why = format!("data_parallel_rank {rank} is out of range [0, {ranks}).");
-            Err(Failure::bad_request(why).in_stream(process.config.engine == EngineKind::Vllm))
+            let failure = Failure::bad_request(why);
+            Err(if process.config.engine == EngineKind::Vllm {
+                failure.in_stream()
+            } else {
+                failure
+            })
         }
         _ => Ok(rank),
     }
-}
-
-/// Answers `/tokenize`.
-pub(super) fn tokenize(process: &Process, bytes: &[u8]) -> Result<Value, Failure> {
-    let body = Body::parse(bytes)?;
-    model(process, &body)?;
-    let tokens = match process.config.engine {
-        EngineKind::LlamaCpp => {
-            process.tokenizer.encode(&body.get::<String>("content")?.unwrap_or_default())?
-        }
-        _ if body.has("messages") => body.chat(process)?,
-        _ => body.prompts(process, "prompt")?.concat(),
-    };
-    let context = process.config.max_model_len;
-    Ok(json!({ "count": tokens.len(), "max_model_len": context, "tokens": tokens }))
-}
-
-/// Answers llama.cpp's `/apply-template`.
-pub(super) fn render(process: &Process, bytes: &[u8]) -> Result<Value, Failure> {
-    let body = Body::parse(bytes)?;
-    let fields = body.fields();
-    let request = Request::new(RequestKind::Chat, &fields);
-    Ok(json!({ "prompt": process.tokenizer.render(&request, process.config.engine)? }))
 }

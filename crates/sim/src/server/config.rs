@@ -16,9 +16,9 @@ use crate::Profile;
 pub struct ServerConfig {
     /// The HTTP address. Every other socket binds the same host.
     pub listen: SocketAddr,
-    /// Whose routes and formats it speaks. llama.cpp and generic servers publish no events.
+    /// The engine to imitate. llama.cpp and generic servers publish no events.
     pub engine: EngineKind,
-    /// Its part in a prefill/decode handshake.
+    /// The server's part in a prefill/decode handshake.
     pub role: PoolRole,
     /// The names of the base model. There must be at least one.
     pub models: Vec<String>,
@@ -42,6 +42,9 @@ pub struct ServerConfig {
     pub prefix_caching: bool,
     /// Whether replies say how many prompt tokens were cached.
     pub report_cached_tokens: bool,
+    /// Whether `/v1/responses` keeps its responses: the latest 4,096, up to 64 MiB. Only vLLM
+    /// servers and aggregated SGLang servers can.
+    pub response_store: bool,
     /// Whether cache events are published.
     pub events: bool,
     /// Rank 0's event port. Rank `r` adds `r`.
@@ -81,6 +84,7 @@ impl Default for ServerConfig {
             profile: Profile::default(),
             prefix_caching: true,
             report_cached_tokens: true,
+            response_store: true,
             events: true,
             events_port: 0,
             replay_port: 0,
@@ -109,8 +113,8 @@ impl fmt::Debug for ServerConfig {
 const MAX_RANKS: u32 = 64;
 
 impl ServerConfig {
-    /// Settles the settings that follow from others, or says which cannot work.
-    pub(super) fn settle(&mut self) -> Result<(), String> {
+    /// Derives the settings that follow from others, or says which ones cannot work.
+    pub(super) fn normalize(&mut self) -> Result<(), String> {
         let has_kv_protocols = matches!(self.engine, EngineKind::Vllm | EngineKind::Sglang);
         if self.models.is_empty() {
             return Err("a server needs at least one model name".to_owned());
@@ -122,6 +126,9 @@ impl ServerConfig {
             return Err(format!("a {} server has neither roles nor ranks", self.engine));
         }
         self.events &= has_kv_protocols;
+        let is_split_sglang =
+            self.engine == EngineKind::Sglang && self.role != PoolRole::Aggregated;
+        self.response_store &= has_kv_protocols && !is_split_sglang;
         self.prefix_caching &= (self.engine, self.role) != (EngineKind::Sglang, PoolRole::Decode);
         if self.engine == EngineKind::LlamaCpp {
             self.block_size = const { BlockSize::new(1).unwrap() };

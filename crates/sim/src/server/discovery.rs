@@ -5,9 +5,10 @@ use std::fmt::Write;
 use serde_json::{Map, Value, json};
 use warmlane_core::{EngineKind, PoolRole};
 
-use super::process::{Process, unix_time};
+use super::clock::unix_time;
+use super::process::Process;
 
-/// The release whose formats it speaks.
+/// The release whose formats the server speaks.
 pub(super) fn version(process: &Process) -> &'static str {
     match (process.config.engine, process.config.array_events) {
         (EngineKind::Sglang, false) => "0.5.23",
@@ -18,7 +19,12 @@ pub(super) fn version(process: &Process) -> &'static str {
 }
 
 fn block_size(process: &Process) -> u32 {
-    process.rig.faults.borrow().advertised_block_size.unwrap_or(process.config.block_size.get())
+    process
+        .controls
+        .faults
+        .borrow()
+        .advertised_block_size
+        .unwrap_or(process.config.block_size.get())
 }
 
 /// The host in an advertised endpoint.
@@ -67,7 +73,8 @@ pub(super) fn event_sources(process: &Process) -> Value {
         });
         (rank.to_string(), source)
     };
-    (0..config.ranks).filter(|_| config.events).map(source).collect::<Map<_, _>>().into()
+    let publishers = if config.events { config.ranks } else { 0 };
+    (0..publishers).map(source).collect::<Map<_, _>>().into()
 }
 
 pub(super) fn server_info(process: &Process) -> Value {
@@ -95,6 +102,7 @@ pub(super) fn server_info(process: &Process) -> Value {
         "max_total_num_tokens": config.kv_tokens,
         "disable_radix_cache": !config.prefix_caching,
         "enable_cache_report": config.report_cached_tokens,
+        "enable_response_store": config.response_store,
         "speculative_algorithm": config.eagle.then_some("EAGLE"),
         "disaggregation_mode": mode,
         "disaggregation_bootstrap_port": config.bootstrap_port,

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use rmp::encode::{self, ByteBuf};
 use warmlane_core::{BlockHash, EngineKind};
 
-use super::ServerConfig;
-use super::process::unix_time;
-use super::rank::Sequence;
+use super::clock::unix_time;
+use super::config::ServerConfig;
+use super::sequence::Sequence;
 use crate::engine::Report;
 
-/// An engine's hashes are its own: they must not happen to equal the router's.
-const DISGUISE: u64 = 0x5bd1_e995_a3c5_9ac3;
+/// Is mixed into each published hash. A real engine's hashes differ from the router's, so a router
+/// that mistook one for the other must fail here too.
+const HASH_MASK: u64 = 0x5bd1_e995_a3c5_9ac3;
 
 /// A value in an event.
 #[derive(Clone)]
@@ -20,6 +21,7 @@ enum Field<'a> {
     /// An optional field that has no value: maps leave it out.
     Unset,
     Number(usize),
+    Signed(i64),
     Text(&'a str),
     Hash(BlockHash),
     Hashes(&'a [BlockHash]),
@@ -37,7 +39,8 @@ pub(super) struct Encoder {
     sglang: bool,
     arrays: bool,
     eagle: bool,
-    holds_clear: bool,
+    /// Whether a reset is still to be announced.
+    clear_pending: bool,
 }
 
 impl Encoder {
@@ -48,13 +51,13 @@ impl Encoder {
             sglang: config.engine == EngineKind::Sglang,
             arrays: config.array_events,
             eagle: config.eagle,
-            holds_clear: false,
+            clear_pending: false,
         }
     }
 
     /// The batch that announces a reset. vLLM holds that back until it has something else to say.
     pub(super) fn cleared(&mut self) -> Option<Vec<u8>> {
-        self.holds_clear = true;
+        self.clear_pending = true;
         self.sglang.then(|| self.encode(&[]))
     }
 
@@ -85,13 +88,14 @@ impl Encoder {
     ) -> Event<'a> {
         let (start, end) = (first * self.block_size, (first + hashes.len()) * self.block_size);
         // At least one output token follows any stored block.
-        let tokens = match self.eagle {
-            true => Field::Pairs(&sequence.tokens[start..=end]),
-            false => Field::Tokens(&sequence.tokens[start..end]),
+        let tokens = if self.eagle {
+            Field::Pairs(&sequence.tokens[start..=end])
+        } else {
+            Field::Tokens(&sequence.tokens[start..end])
         };
-        let lora = sequence.lora.as_ref().map(|(_, name)| Field::Text(name));
+        let lora = sequence.lora.as_ref().map(|lora| Field::Text(&lora.name));
         let salt = sequence.salt.as_deref().map(Field::Text);
-        let lora_id = sequence.lora.as_ref().filter(|_| !self.sglang).map(|(id, _)| *id);
+        let lora_id = if self.sglang { None } else { sequence.lora.as_ref().map(|lora| lora.id) };
         let mut fields = vec![
             ("block_hashes", Field::Hashes(hashes)),
             ("parent_block_hash", parent.map_or(Field::Nil, Field::Hash)),
@@ -102,8 +106,13 @@ impl Encoder {
         ];
         if !self.sglang {
             let extra_keys = (first..first + hashes.len()).map(|block| {
-                let salt = salt.clone().filter(|_| block == 0);
-                let keys: Vec<_> = lora.clone().into_iter().chain(salt).collect();
+                let mut keys = Vec::from_iter(lora.clone());
+                for (identifier, offset) in sequence.media_keys(block, self.block_size) {
+                    keys.push(Field::List(vec![Field::Text(identifier), Field::Signed(offset)]));
+                }
+                if block == 0 {
+                    keys.extend(salt.clone());
+                }
                 if keys.is_empty() { Field::Nil } else { Field::List(keys) }
             });
             fields.extend([
@@ -128,7 +137,7 @@ impl Encoder {
     }
 
     fn encode(&mut self, events: &[Event<'_>]) -> Vec<u8> {
-        let clear = std::mem::take(&mut self.holds_clear);
+        let clear = std::mem::take(&mut self.clear_pending);
         let clear = clear.then(|| Event("AllBlocksCleared", Vec::new()));
         // Writes to a `ByteBuf` cannot fail.
         let out = &mut ByteBuf::new();
@@ -138,9 +147,10 @@ impl Encoder {
         for Event(tag, fields) in clear.iter().chain(events) {
             let kept = || fields.iter().filter(|(_, v)| self.arrays || !matches!(v, Field::Unset));
             let length = kept().count() as u32 + 1;
-            let _ = match self.arrays {
-                true => encode::write_array_len(out, length),
-                false => encode::write_map_len(out, length),
+            let _ = if self.arrays {
+                encode::write_array_len(out, length)
+            } else {
+                encode::write_map_len(out, length)
             };
             for (name, value) in [("type", Field::Text(tag))].iter().chain(kept()) {
                 if !self.arrays {
@@ -160,26 +170,35 @@ impl Encoder {
         match *field {
             Field::Nil | Field::Unset => _ = encode::write_nil(out),
             Field::Number(number) => _ = encode::write_uint(out, number as u64),
+            Field::Signed(number) => _ = encode::write_sint(out, number),
             Field::Text(text) => _ = encode::write_str(out, text),
             Field::Hash(hash) if self.sglang => {
-                _ = encode::write_sint(out, (hash.to_bits() ^ DISGUISE).cast_signed());
+                _ = encode::write_sint(out, (hash.to_bits() ^ HASH_MASK).cast_signed());
             }
-            Field::Hash(hash) => _ = encode::write_uint(out, hash.to_bits() ^ DISGUISE),
+            Field::Hash(hash) => _ = encode::write_uint(out, hash.to_bits() ^ HASH_MASK),
             Field::Hashes(hashes) => {
                 list(out, hashes.len());
-                hashes.iter().for_each(|hash| self.write(out, &Field::Hash(*hash)));
+                for hash in hashes {
+                    self.write(out, &Field::Hash(*hash));
+                }
             }
             Field::Tokens(tokens) => {
                 list(out, tokens.len());
-                tokens.iter().for_each(|token| _ = encode::write_uint(out, (*token).into()));
+                for token in tokens {
+                    let _ = encode::write_uint(out, (*token).into());
+                }
             }
             Field::Pairs(tokens) => {
                 list(out, tokens.windows(2).len());
-                tokens.windows(2).for_each(|pair| self.write(out, &Field::Tokens(pair)));
+                for pair in tokens.windows(2) {
+                    self.write(out, &Field::Tokens(pair));
+                }
             }
             Field::List(ref items) => {
                 list(out, items.len());
-                items.iter().for_each(|item| self.write(out, item));
+                for item in items {
+                    self.write(out, item);
+                }
             }
         }
     }

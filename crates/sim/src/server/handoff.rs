@@ -4,36 +4,33 @@
 //! bootstrap port, so the legs can be in different processes. The decode side sends a room number;
 //! the prefill side answers with a digest of its prompt and the tokens that it found cached.
 
-use std::collections::hash_map::Entry;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::{Notify, oneshot};
 use tokio::time::timeout;
-use warmlane_core::{ContentHash, EngineKind, Namespace, PoolRole};
+use warmlane_core::{EngineKind, Namespace, PoolRole};
 
-use super::call::{Body, Call};
+use super::body::Body;
+use super::call::{Call, Delivery};
 use super::failure::Failure;
 use super::process::Process;
-use super::rank::Ticket;
+use super::rank::SequenceHandle;
 
 /// A request's part in a handshake.
 pub(super) enum Leg {
-    /// None: the server does all the work.
+    /// There is no handshake, and the server does all the work.
     Whole,
     /// vLLM's prefill, which answers first and holds its KV under a lease.
-    Lease,
+    VllmPrefill,
     /// SGLang's prefill, which waits in this room for its decode.
-    Meet(u64),
+    SglangPrefill(u64),
     /// A decode, which fetches the KV first.
-    Collect { host: String, port: u16, room: u64 },
+    Decode { host: String, port: u16, room: u64 },
 }
 
 #[derive(Default, Deserialize)]
@@ -54,34 +51,49 @@ impl Leg {
         call: &mut Call,
     ) -> Result<Self, Failure> {
         let config = &process.config;
-        let (foreign, read): (_, fn(&Process, &Body<'_>, &mut Call) -> _) = match config.engine {
-            _ if config.role == PoolRole::Aggregated => return Ok(Self::Whole),
-            EngineKind::Sglang => ("kv_transfer_params", Self::of_sglang),
-            _ => ("bootstrap_room", Self::of_vllm),
-        };
-        if body.has(foreign) {
-            return Err(wrong(&format!("{foreign} is no part of {}'s", config.engine)));
+        if config.role == PoolRole::Aggregated {
+            return Ok(Self::Whole);
         }
-        read(process, body, call)
+        let is_sglang = config.engine == EngineKind::Sglang;
+        let foreign = if is_sglang { "kv_transfer_params" } else { "bootstrap_room" };
+        if body.has(foreign) {
+            return Err(Failure::wrong_handshake(&format!(
+                "{foreign} is no part of {}'s",
+                config.engine
+            )));
+        }
+        if is_sglang {
+            Self::of_sglang(process, body, call)
+        } else {
+            Self::of_vllm(process, body, call)
+        }
     }
 
-    fn of_vllm(process: &Process, body: &Body<'_>, call: &mut Call) -> Result<Self, Failure> {
+    fn of_vllm(process: &Process, body: &Body<'_>, call: &Call) -> Result<Self, Failure> {
         let Some(params) = body.get::<TransferParams>("kv_transfer_params")? else {
             return Ok(Self::Whole);
         };
         match (process.config.role, params.do_remote_decode, params.do_remote_prefill) {
-            (PoolRole::Prefill, true, false) if call.stream || call.output_tokens != 1 => {
-                Err(wrong("a prefill leg asks for one token and is not streamed"))
+            (PoolRole::Prefill, true, false)
+                if call.delivery != Delivery::Whole || call.output_tokens != 1 =>
+            {
+                Err(Failure::wrong_handshake(
+                    "a prefill leg asks for one token and is neither streamed nor run in the background",
+                ))
             }
-            (PoolRole::Prefill, true, false) => Ok(Self::Lease),
+            (PoolRole::Prefill, true, false) => Ok(Self::VllmPrefill),
             (PoolRole::Decode, false, true) => {
                 let room = params.remote_request_id.and_then(|id| id.parse().ok());
                 match (params.remote_host, params.remote_port, room) {
-                    (Some(host), Some(port), Some(room)) => Ok(Self::Collect { host, port, room }),
-                    _ => Err(wrong("kv_transfer_params is not the one that the prefill returned")),
+                    (Some(host), Some(port), Some(room)) => Ok(Self::Decode { host, port, room }),
+                    _ => Err(Failure::wrong_handshake(
+                        "kv_transfer_params is not the one that the prefill returned",
+                    )),
                 }
             }
-            (role, ..) => Err(wrong(&format!("these kv_transfer_params are not for a {role} leg"))),
+            (role, ..) => Err(Failure::wrong_handshake(&format!(
+                "these kv_transfer_params are not for a {role} leg"
+            ))),
         }
     }
 
@@ -91,114 +103,43 @@ impl Leg {
             body.get("bootstrap_port")?,
             body.get::<u64>("bootstrap_room")?.filter(|room| room >> 63 == 0),
         ) else {
-            return Err(wrong(
+            return Err(Failure::wrong_handshake(
                 "it needs bootstrap_host, bootstrap_port and a 63-bit bootstrap_room",
             ));
         };
         if process.config.role == PoolRole::Decode {
-            return Ok(Self::Collect { host, port, room });
+            return Ok(Self::Decode { host, port, room });
         }
         if port != process.config.bootstrap_port {
-            return Err(wrong(&format!("{port} is not this server's bootstrap port")));
+            return Err(Failure::wrong_handshake(&format!(
+                "{port} is not this server's bootstrap port"
+            )));
         }
         let ranks = process.ranks.len();
         let sought = body.get("disagg_prefill_dp_rank")?.unwrap_or((room % ranks as u64) as usize);
         if sought >= ranks || *call.rank.get_or_insert(sought) != sought {
-            return Err(wrong(&format!("the decode leg will look for the KV on rank {sought}")));
+            return Err(Failure::wrong_handshake(&format!(
+                "the decode leg will look for the KV on rank {sought}"
+            )));
         }
         call.output_tokens = 1;
         call.limited = true;
-        Ok(Self::Meet(room))
+        Ok(Self::SglangPrefill(room))
     }
 
     pub(super) fn part(&self) -> PoolRole {
         match self {
             Self::Whole => PoolRole::Aggregated,
-            Self::Lease | Self::Meet(_) => PoolRole::Prefill,
-            Self::Collect { .. } => PoolRole::Decode,
-        }
-    }
-}
-
-fn wrong(why: &str) -> Failure {
-    Failure::bad_request(format!("Wrong prefill/decode handshake: {why}."))
-}
-
-fn failed(why: impl std::fmt::Display) -> Failure {
-    Failure::internal(format!("KV transfer failed: {why}"))
-}
-
-/// The rooms in which a prefill waits for its decode. Each belongs to a request or to held KV.
-#[derive(Default)]
-pub(super) struct Rooms {
-    waiting: Mutex<HashMap<u64, oneshot::Sender<TcpStream>>>,
-    opened: Notify,
-}
-
-impl Rooms {
-    /// Takes a decode's connection to its room.
-    pub(super) async fn serve(process: Arc<Process>, mut decode: TcpStream) {
-        let rooms = &process.rooms;
-        let lead = async {
-            let room = decode.read_u64().await.ok()?;
-            loop {
-                let opened = rooms.opened.notified();
-                let prefill = rooms.waiting.lock().remove(&room);
-                // vLLM's KV is there before its decode is sent, or it never will be.
-                if prefill.is_some() || process.config.engine != EngineKind::Sglang {
-                    return prefill;
-                }
-                tokio::select! {
-                    () = opened => {}
-                    _ = decode.read_u8() => return None,
-                }
-            }
-        };
-        if let Ok(Some(prefill)) = timeout(process.config.handoff_timeout, lead).await {
-            let _ = prefill.send(decode);
-        }
-    }
-}
-
-/// An open room. Dropping it closes the room.
-pub(super) struct Room {
-    process: Arc<Process>,
-    number: u64,
-    decode: oneshot::Receiver<TcpStream>,
-}
-
-impl Room {
-    pub(super) fn open(process: &Arc<Process>, number: u64) -> Result<Self, Failure> {
-        let (sender, decode) = oneshot::channel();
-        match process.rooms.waiting.lock().entry(number) {
-            Entry::Occupied(_) => return Err(wrong("that bootstrap_room is in use")),
-            Entry::Vacant(room) => room.insert(sender),
-        };
-        process.rooms.opened.notify_waiters();
-        Ok(Self { process: Arc::clone(process), number, decode })
-    }
-
-    pub(super) async fn meet(mut self) -> Result<TcpStream, Failure> {
-        let decode = timeout(self.process.config.handoff_timeout, &mut self.decode).await;
-        decode.ok().and_then(Result::ok).ok_or_else(|| failed("no decode leg came"))
-    }
-}
-
-impl Drop for Room {
-    fn drop(&mut self) {
-        self.decode.close();
-        if let Entry::Occupied(room) = self.process.rooms.waiting.lock().entry(self.number)
-            && room.get().is_closed()
-        {
-            room.remove();
+            Self::VllmPrefill | Self::SglangPrefill(_) => PoolRole::Prefill,
+            Self::Decode { .. } => PoolRole::Decode,
         }
     }
 }
 
 fn digest(call: &Call) -> u64 {
-    let lora = call.lora.as_ref().map(|(_, name)| name.as_str());
+    let lora = call.lora.as_ref().map(|lora| lora.name.as_str());
     let root = Namespace::new(lora, call.salt.as_deref()).root();
-    call.prompts.iter().fold(root, |hash, prompt| hash.child(ContentHash::of(prompt))).to_bits()
+    call.prompts.iter().fold(root, |hash, prompt| hash.child(prompt.content_hash())).to_bits()
 }
 
 fn receipt(call: &Call, cached_tokens: u64) -> Vec<u8> {
@@ -210,7 +151,7 @@ pub(super) async fn hand_over(
     call: &Call,
     cached: u64,
 ) -> Result<(), Failure> {
-    decode.write_all(&receipt(call, cached)).await.map_err(failed)
+    decode.write_all(&receipt(call, cached)).await.map_err(Failure::failed_transfer)
 }
 
 /// Holds a finished prefill's KV until a decode collects it or the lease ends. Returns the
@@ -219,28 +160,28 @@ pub(super) fn lease(
     process: &Arc<Process>,
     call: &Call,
     cached_tokens: u64,
-    kv: Vec<Ticket>,
+    kv: Vec<SequenceHandle>,
 ) -> Result<Value, Failure> {
     let config = &process.config;
-    let room = Room::open(process, fastrand::u64(..))?;
+    let room = process.rooms.open(fastrand::u64(..))?;
     let blocks = call.prompt_tokens().div_ceil(config.block_size.get().into());
     let params = json!({
         "do_remote_prefill": true,
         "do_remote_decode": false,
         "remote_block_ids": [(1..=blocks).collect::<Vec<_>>()],
         "remote_engine_id": format!("sim-{}", config.listen.port()),
-        "remote_request_id": room.number.to_string(),
+        "remote_request_id": room.number().to_string(),
         "remote_host": config.listen.ip().to_string(),
         "remote_port": config.bootstrap_port,
         "tp_size": 1,
     });
-    let (receipt, rig) = (receipt(call, cached_tokens), Arc::clone(&process.rig));
+    let (receipt, controls) = (receipt(call, cached_tokens), Arc::clone(&process.controls));
     process.spawn(async move {
-        let decode = room.meet().await;
+        let decode = room.wait_for_decode().await;
         drop(kv);
         match decode {
             Ok(mut decode) => _ = decode.write_all(&receipt).await,
-            Err(_) => rig.stats.lock().expired_leases += 1,
+            Err(_) => controls.stats.lock().expired_leases += 1,
         }
     });
     Ok(params)
@@ -250,14 +191,18 @@ pub(super) fn lease(
 pub(super) async fn collect(
     process: &Process,
     call: &Call,
-    (host, port, room): (&str, u16, u64),
+    host: &str,
+    port: u16,
+    room: u64,
 ) -> Result<u64, Failure> {
     let config = &process.config;
     // The request names the host, and a server on loopback must not be a way to reach others.
     let address = host.trim_matches(['[', ']']);
     let local = host == "localhost" || address.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     if config.listen.ip().is_loopback() && !local {
-        return Err(wrong("a decode server on loopback collects only from loopback"));
+        return Err(Failure::wrong_handshake(
+            "a decode server on loopback collects only from loopback",
+        ));
     }
     let fetch = async {
         let mut prefill = TcpStream::connect((address, port)).await?;
@@ -266,10 +211,12 @@ pub(super) async fn collect(
     };
     let (prefilled, cached_tokens) = timeout(config.handoff_timeout, fetch)
         .await
-        .map_err(|_| failed("no prefill leg came"))?
-        .map_err(|error| failed(format!("the prefill server does not hold it ({error})")))?;
+        .map_err(|_| Failure::failed_transfer("no prefill leg came"))?
+        .map_err(|error| {
+            Failure::failed_transfer(format!("the prefill server does not hold it ({error})"))
+        })?;
     if prefilled != digest(call) {
-        return Err(failed("the two legs have different prompts"));
+        return Err(Failure::failed_transfer("the two legs have different prompts"));
     }
     let transfer = config.profile.transfer(call.prompt_tokens().try_into().unwrap_or(u32::MAX));
     if !transfer.is_zero() {

@@ -1,37 +1,22 @@
 //! One data-parallel rank: the engine model on the wall clock.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
-use warmlane_core::{BlockSize, Namespace, PoolRole, hash_blocks};
+use warmlane_core::{BlockSize, PoolRole};
 
-use super::ServerConfig;
+use super::config::ServerConfig;
+use super::controls::Controls;
+use super::event_log::EventLog;
 use super::events::Encoder;
-use super::publisher::EventLog;
-use super::rig::Rig;
+use super::sequence::{Progress, Sequence};
 use crate::engine::{Engine, Job, JobId, Report, TooLarge};
 
 /// Steps that are quicker than the runtime's timer are reported together.
 const TICK: Duration = Duration::from_millis(1);
-
-/// A prompt, followed by the output that it will get.
-pub(super) struct Sequence {
-    pub(super) tokens: Vec<u32>,
-    /// The adapter's number, from 1, and its name.
-    pub(super) lora: Option<(usize, String)>,
-    pub(super) salt: Option<String>,
-    pub(super) progress: watch::Sender<Progress>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Progress {
-    pub(super) cached_tokens: u32,
-    pub(super) output_tokens: u32,
-}
 
 pub(super) struct Load {
     pub(super) running: usize,
@@ -51,13 +36,12 @@ pub(super) struct Rank {
     started: Instant,
     state: Mutex<State>,
     rescheduled: Notify,
-    rig: Arc<Rig>,
-    pub(super) log: EventLog,
-    pub(super) subscribers: AtomicUsize,
+    controls: Arc<Controls>,
+    pub(super) log: Arc<EventLog>,
 }
 
 impl Rank {
-    pub(super) fn new(index: u32, config: &ServerConfig, rig: &Arc<Rig>) -> Self {
+    pub(super) fn new(index: u32, config: &ServerConfig, controls: &Arc<Controls>) -> Self {
         let engine = Engine::new(config.profile, config.block_size, config.kv_tokens, Some(TICK));
         let encoder = config.events.then(|| Encoder::new(config, index));
         Self {
@@ -66,9 +50,8 @@ impl Rank {
             started: Instant::now(),
             state: Mutex::new(State { engine, encoder }),
             rescheduled: Notify::new(),
-            rig: Arc::clone(rig),
-            log: EventLog::new(config),
-            subscribers: AtomicUsize::new(0),
+            controls: Arc::clone(controls),
+            log: Arc::new(EventLog::new(config)),
         }
     }
 
@@ -77,10 +60,8 @@ impl Rank {
         sequence: Sequence,
         output_tokens: u32,
         part: PoolRole,
-    ) -> Result<Ticket, TooLarge> {
-        let lora = sequence.lora.as_ref().map(|(_, name)| name.as_str());
-        let namespace = Namespace::new(lora, sequence.salt.as_deref());
-        let hashes = self.cached_block.map(|size| hash_blocks(&sequence.tokens, size, namespace));
+    ) -> Result<SequenceHandle, TooLarge> {
+        let hashes = self.cached_block.map(|size| sequence.block_hashes(size));
         let progress = sequence.progress.subscribe();
         let job = Job {
             prompt_tokens: sequence.tokens.len() as u32 - output_tokens,
@@ -92,7 +73,7 @@ impl Rank {
         let (mut state, now) = self.catch_up();
         let id = state.engine.submit(now, job)?;
         self.rescheduled.notify_one();
-        Ok(Ticket { rank: Arc::clone(self), id, progress })
+        Ok(SequenceHandle { rank: Arc::clone(self), id, progress })
     }
 
     /// Empties the cache and announces it. Like the engines, it refuses while KV is in use.
@@ -121,11 +102,8 @@ impl Rank {
         }
     }
 
-    pub(super) fn subscribers(&self) -> usize {
-        self.subscribers.load(Ordering::Relaxed)
-    }
-
-    pub(super) async fn keep_time(self: Arc<Self>) {
+    /// Runs the engine's steps as they fall due.
+    pub(super) async fn run_steps(self: Arc<Self>) {
         loop {
             let due = self.catch_up().0.engine.due();
             let rescheduled = self.rescheduled.notified();
@@ -163,33 +141,37 @@ impl Rank {
     }
 
     fn record(&self, batch: Vec<u8>) {
-        let silent = self.rig.faults.borrow().silent_ranks.contains(&self.index);
-        if !silent {
-            self.log.append(batch.into(), !self.rig.drops_batch());
+        if self.controls.faults.borrow().silent_ranks.contains(&self.index) {
+            return;
+        }
+        if self.controls.drops_batch() {
+            self.log.keep(batch.into());
+        } else {
+            self.log.publish(batch.into());
         }
     }
 }
 
 /// A sequence's place in the engine. Dropping it aborts the sequence and frees its KV.
-pub(super) struct Ticket {
+pub(super) struct SequenceHandle {
     rank: Arc<Rank>,
     id: JobId,
     progress: watch::Receiver<Progress>,
 }
 
-impl Ticket {
+impl SequenceHandle {
     pub(super) fn progress(&self) -> Progress {
         *self.progress.borrow()
     }
 
     /// Waits until the sequence has `tokens` of output.
-    pub(super) async fn reach(&mut self, tokens: u32) {
-        // The sender goes only after the last token has been reported.
+    pub(super) async fn wait_for_output(&mut self, tokens: u32) {
+        // The engine drops the sender only after the last token has been reported.
         let _ = self.progress.wait_for(|progress| progress.output_tokens >= tokens).await;
     }
 }
 
-impl Drop for Ticket {
+impl Drop for SequenceHandle {
     fn drop(&mut self) {
         let (mut state, now) = self.rank.catch_up();
         state.engine.remove(now, self.id);

@@ -3,28 +3,25 @@
 use std::io;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use http::{HeaderValue, Request, StatusCode};
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, Limited};
+use http::{Request, StatusCode};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
+use warmlane_core::EngineKind;
 use warmlane_core::EngineKind::{LlamaCpp, Sglang, Vllm};
 
-use super::call::{self, Api};
+use super::api::Api;
+use super::controls::{Received, Stall, TrackedRequest};
 use super::failure::Failure;
 use super::process::Process;
-use super::{Received, discovery, generate};
+use super::reply::{self, Response};
+use super::{discovery, inference, stored, tokenize};
 
 const MAX_BODY_BYTES: usize = 128 << 20;
-
-/// An error in the body breaks the connection.
-pub(super) type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
 pub(super) async fn serve(process: Arc<Process>, stream: TcpStream) {
     let service = service_fn(|request| answer(&process, request));
@@ -36,74 +33,111 @@ pub(super) async fn serve(process: Arc<Process>, stream: TcpStream) {
         .await;
 }
 
+/// An `Err` breaks the connection.
 async fn answer(process: &Arc<Process>, request: Request<Incoming>) -> io::Result<Response> {
     let engine = process.config.engine;
     let (head, body) = request.into_parts();
+    let (method, path) = (head.method.as_str(), head.uri.path());
+    let refuse = |failure| reply::error(&failure, engine, Api::of_errors_at(path));
     let Ok(body) = Limited::new(body, MAX_BODY_BYTES).collect().await else {
         let why = format!("The body is cut short or over {MAX_BODY_BYTES} bytes.");
-        return Ok(refuse(process, &Failure::new(StatusCode::PAYLOAD_TOO_LARGE, why)));
+        return Ok(refuse(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, why)));
     };
-    let path = head.uri.path_and_query().map_or("/", |path| path.as_str()).to_owned();
-    let request = Received { path, headers: head.headers, body: body.to_bytes() };
-    process.rig.record(&request);
+    let target = head.uri.path_and_query().map_or("/", |target| target.as_str()).to_owned();
+    let request = Received { path: target, headers: head.headers, body: body.to_bytes() };
+    process.controls.record(&request);
 
-    let (method, path) = (head.method.as_str(), head.uri.path());
     if let ("POST", Some(api)) = (method, Api::at(path)) {
-        return generate::answer(process, api, &request).await;
+        return inference::answer(process, api, &request).await;
     }
-    let reset = || process.ranks.iter().filter(|rank| !rank.reset()).count() == 0;
-    let found = match (method, path, engine) {
-        ("GET", "/health", _) if process.rig.faults.borrow().unhealthy => {
-            Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "The engine is unhealthy."))
-        }
-        ("GET", "/health", LlamaCpp) => Ok(json!({ "status": "ok" })),
-        ("GET", "/health", _) => return Ok(text(String::new())),
-        ("GET", "/metrics", Vllm | Sglang | LlamaCpp) => {
-            return Ok(text(discovery::metrics(process)));
-        }
-        ("GET", "/v1/models", _) => Ok(discovery::models(process)),
-        ("GET", "/version", Vllm) => Ok(json!({ "version": discovery::version(process) })),
-        ("GET", "/kv_event_sources", Vllm) => Ok(discovery::event_sources(process)),
-        ("GET", "/server_info" | "/get_server_info", Sglang) => Ok(discovery::server_info(process)),
-        ("GET", "/model_info" | "/get_model_info", Sglang) => Ok(discovery::model_info(process)),
-        ("GET", "/props", LlamaCpp) => Ok(discovery::props(process)),
-        ("POST", "/tokenize", Vllm | Sglang | LlamaCpp) | ("POST", "/v1/tokenize", Sglang) => {
-            call::tokenize(process, &request.body)
-        }
-        ("POST", "/apply-template", LlamaCpp) => call::render(process, &request.body),
-        ("POST", "/reset_prefix_cache", Vllm) => Ok(json!({ "success": reset() })),
-        ("GET" | "POST", "/flush_cache", Sglang) => match reset() {
-            true => return Ok(text("Cache flushed.\n".to_owned())),
-            false => Err(Failure::bad_request("The cache is in use and was not flushed.")),
-        },
-        _ => Err(Failure::new(StatusCode::NOT_FOUND, "Not Found")),
+    let Some(route) = ClientRoute::at(method, path, engine) else {
+        return Ok(operator_route(process, method, path).unwrap_or_else(refuse));
     };
-    Ok(found.map_or_else(|failure| refuse(process, &failure), |value| json(&value)))
+    let tracked = TrackedRequest::uncounted(&process.controls, &request);
+    tracked.stall_at(Stall::BeforeHeaders).await;
+    if let Some(failure) = tracked.rejection().await {
+        return Ok(refuse(failure));
+    }
+    if tracked.faults.die_after == Some(0) {
+        return Err(reply::told_to_die());
+    }
+    Ok(route.answer(process, &request.body).map_or_else(refuse, |value| reply::json(&value)))
 }
 
-pub(super) fn with_type(
-    content_type: &'static str,
-    body: UnsyncBoxBody<Bytes, io::Error>,
-) -> Response {
-    let mut response = Response::new(body);
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
+/// The routes for clients that do not run the model. Their replies have no tokens, so they meet
+/// only the faults that come before the first token.
+enum ClientRoute<'a> {
+    Tokenize,
+    Detokenize,
+    CountTokens,
+    ApplyTemplate,
+    Retrieve(&'a str),
+    Cancel(&'a str),
 }
 
-pub(super) fn whole(content_type: &'static str, body: String) -> Response {
-    with_type(content_type, Full::from(body).map_err(|never| match never {}).boxed_unsync())
+impl<'a> ClientRoute<'a> {
+    fn at(method: &str, path: &'a str, engine: EngineKind) -> Option<Self> {
+        let response = path.strip_prefix("/v1/responses/");
+        Some(match (method, path, engine) {
+            ("POST", "/tokenize", Vllm | Sglang | LlamaCpp) | ("POST", "/v1/tokenize", Sglang) => {
+                Self::Tokenize
+            }
+            ("POST", "/detokenize", Vllm | Sglang | LlamaCpp)
+            | ("POST", "/v1/detokenize", Sglang) => Self::Detokenize,
+            ("POST", "/v1/messages/count_tokens", _) => Self::CountTokens,
+            ("POST", "/apply-template", LlamaCpp) => Self::ApplyTemplate,
+            ("GET", _, Vllm | Sglang) => Self::Retrieve(response?),
+            ("POST", _, Vllm | Sglang) => Self::Cancel(response?.strip_suffix("/cancel")?),
+            _ => return None,
+        })
+    }
+
+    fn answer(self, process: &Process, body: &[u8]) -> Result<Value, Failure> {
+        match self {
+            Self::Tokenize => tokenize::tokenize(process, body),
+            Self::Detokenize => tokenize::detokenize(process, body),
+            Self::CountTokens => tokenize::count_tokens(process, body),
+            Self::ApplyTemplate => tokenize::apply_template(process, body),
+            Self::Retrieve(id) => stored::retrieve(process, id),
+            Self::Cancel(id) => stored::cancel(process, id),
+        }
+    }
 }
 
-fn text(body: String) -> Response {
-    whole("text/plain; charset=utf-8", body)
+/// Answers the routes for health, discovery and administration.
+fn operator_route(process: &Process, method: &str, path: &str) -> Result<Response, Failure> {
+    let value = match (method, path, process.config.engine) {
+        ("GET", "/health", _) if process.controls.faults.borrow().unhealthy => {
+            return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "The engine is unhealthy."));
+        }
+        ("GET", "/health", LlamaCpp) => json!({ "status": "ok" }),
+        ("GET", "/health", _) => return Ok(reply::text("")),
+        ("GET", "/metrics", Vllm | Sglang | LlamaCpp) => {
+            return Ok(reply::text(discovery::metrics(process)));
+        }
+        ("GET", "/v1/models", _) => discovery::models(process),
+        ("GET", "/version", Vllm) => json!({ "version": discovery::version(process) }),
+        ("GET", "/kv_event_sources", Vllm) => discovery::event_sources(process),
+        ("GET", "/server_info" | "/get_server_info", Sglang) => discovery::server_info(process),
+        ("GET", "/model_info" | "/get_model_info", Sglang) => discovery::model_info(process),
+        ("GET", "/props", LlamaCpp) => discovery::props(process),
+        ("POST", "/reset_prefix_cache", Vllm) => json!({ "success": reset_caches(process) }),
+        ("GET" | "POST", "/flush_cache", Sglang) => {
+            if !reset_caches(process) {
+                return Err(Failure::bad_request("The cache is in use and was not flushed."));
+            }
+            return Ok(reply::text("Cache flushed.\n"));
+        }
+        _ => return Err(Failure::new(StatusCode::NOT_FOUND, "Not Found")),
+    };
+    Ok(reply::json(&value))
 }
 
-pub(super) fn json(value: &Value) -> Response {
-    whole("application/json", value.to_string())
-}
-
-pub(super) fn refuse(process: &Process, failure: &Failure) -> Response {
-    let mut response = json(&failure.body(process.config.engine));
-    *response.status_mut() = failure.status;
-    response
+/// Resets each rank that is idle, and returns whether all were.
+fn reset_caches(process: &Process) -> bool {
+    let mut all_were_reset = true;
+    for rank in &process.ranks {
+        all_were_reset &= rank.reset();
+    }
+    all_were_reset
 }

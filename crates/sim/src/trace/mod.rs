@@ -34,12 +34,12 @@ pub struct TraceRequest {
     pub(crate) start: Start,
     prompt_tokens: u32,
     output_tokens: u32,
-    /// They cover the prompt and the output.
+    /// The spans cover the prompt and the output.
     spans: Box<[Span]>,
 }
 
 impl TraceRequest {
-    /// Its time from the trace's start. `None` for an agent's turn that waits for the one before.
+    /// The time from the trace's start. `None` for an agent's turn that waits for the one before.
     pub fn arrival(&self) -> Option<Duration> {
         match self.start {
             Start::At(time) => Some(time),
@@ -96,12 +96,12 @@ impl TraceRequest {
 /// A recorded or generated stream of requests. It is never empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Trace {
-    /// Those with a time of their own are in its order.
+    /// The requests that have an arrival time are sorted by it.
     requests: Vec<TraceRequest>,
 }
 
 impl Trace {
-    /// Its requests, by arrival. The turns of an agent's conversation follow its first.
+    /// The requests, by arrival. The turns of an agent's conversation follow its first.
     pub fn requests(&self) -> &[TraceRequest] {
         &self.requests
     }

@@ -45,6 +45,9 @@ impl Trace {
     /// Times are in milliseconds, in any order. Each id stands for `block_size` tokens of the
     /// prompt. Blank lines and other keys are passed over. A trace holds at most 5 million requests
     /// and 100 million ids.
+    ///
+    /// # Errors
+    /// If reading fails, a line is not such a request, or the trace is empty or too large.
     pub fn read(mut reader: impl BufRead, block_size: BlockSize) -> Result<Self, TraceError> {
         let (mut requests, mut ids, mut bytes) = (Vec::new(), 0, Vec::new());
         for line in 1.. {

@@ -40,22 +40,22 @@ impl Mirror {
         let mirror = Arc::new(Self::default());
         let sink = Arc::clone(&mirror);
         tokio::spawn(async move { follow(source, &*sink).await });
-        mirror.hears(|notice| matches!(notice, Notice::CaughtUp { .. })).await;
+        mirror.wait_for_notice(|notice| matches!(notice, Notice::CaughtUp { .. })).await;
         eventually("a subscriber", || server.stats().subscribers > 0).await;
         mirror
     }
 
-    async fn hears(&self, wanted: fn(&Notice) -> bool) {
+    async fn wait_for_notice(&self, wanted: fn(&Notice) -> bool) {
         eventually("a notice", || self.notices.lock().iter().any(wanted)).await;
     }
 
-    /// Of the 64 tokens from `first`.
+    /// The indexed blocks of the 64 tokens from `first`.
     fn overlap(&self, first: u32, namespace: Namespace) -> u32 {
         let tokens: Vec<_> = (first..first + 64).collect();
         self.index.lock().overlap(SLOT, &hash_blocks(&tokens, BlockSize::DEFAULT, namespace))
     }
 
-    async fn learns(&self, first: u32, namespace: Namespace) {
+    async fn wait_for_prompt(&self, first: u32, namespace: Namespace) {
         eventually("the prompt is indexed", || self.overlap(first, namespace) == 4).await;
     }
 }
@@ -70,8 +70,11 @@ async fn every_layout_tells_of_stores_namespaces_and_evictions() {
         [(Vllm, false, false), (Vllm, true, false), (Sglang, false, true), (Sglang, true, false)]
     {
         let server = start(engine, |config| {
-            (config.array_events, config.eagle, config.kv_tokens) = (arrays, eagle, 7 * 16);
-            (config.topic, config.loras) = ("kv".to_owned(), vec!["sql".to_owned()]);
+            config.array_events = arrays;
+            config.eagle = eagle;
+            config.kv_tokens = 7 * 16;
+            config.topic = "kv".to_owned();
+            config.loras = vec!["sql".to_owned()];
         })
         .await;
         send(&server, 100).await;
@@ -87,7 +90,7 @@ async fn every_layout_tells_of_stores_namespaces_and_evictions() {
         // SGLang's arrays predate the fields that name a namespace.
         let named =
             if (engine, arrays) == (Sglang, true) { None } else { Some(("sql", "s")) }.unzip();
-        mirror.learns(200, Namespace::new(named.0, named.1)).await;
+        mirror.wait_for_prompt(200, Namespace::new(named.0, named.1)).await;
         assert_eq!(mirror.overlap(100, Namespace::BASE), 2, "the tail went first");
         assert_eq!(send(&server, 100).await, 32);
     }
@@ -98,12 +101,12 @@ async fn a_dropped_batch_is_in_the_replay() {
     let server = start(Vllm, |_| {}).await;
     let mirror = Mirror::of(&server, 0).await;
     send(&server, 100).await;
-    mirror.learns(100, Namespace::BASE).await;
+    mirror.wait_for_prompt(100, Namespace::BASE).await;
     server.set_faults(|faults| faults.drop_batches = 1);
     send(&server, 200).await;
     send(&server, 300).await;
-    mirror.learns(200, Namespace::BASE).await;
-    mirror.hears(|notice| matches!(notice, Notice::Repaired { .. })).await;
+    mirror.wait_for_prompt(200, Namespace::BASE).await;
+    mirror.wait_for_notice(|notice| matches!(notice, Notice::Repaired { .. })).await;
 }
 
 #[tokio::test]
@@ -123,12 +126,12 @@ async fn a_reset_is_announced_and_a_silent_clear_is_not() {
         send(&server, 100).await;
         server.clear_cache_silently();
         send(&server, 200).await;
-        mirror.learns(200, Namespace::BASE).await;
+        mirror.wait_for_prompt(200, Namespace::BASE).await;
         assert_eq!((mirror.overlap(100, Namespace::BASE), send(&server, 100).await), (4, 0));
 
         assert_eq!(post(&server, reset, &json!({})).await.status, 200);
         send(&server, 300).await;
-        mirror.learns(300, Namespace::BASE).await;
+        mirror.wait_for_prompt(300, Namespace::BASE).await;
         assert_eq!((mirror.overlap(200, Namespace::BASE), send(&server, 200).await), (0, 0));
     }
 }
@@ -147,11 +150,25 @@ async fn each_rank_has_its_own_cache_and_port_and_a_restart_is_seen() {
     assert_eq!(to_rank(&server, "2", 100).await, 0);
     server.set_faults(|faults| faults.silent_ranks.clear());
     to_rank(&server, "2", 200).await;
-    mirror.learns(200, Namespace::BASE).await;
+    mirror.wait_for_prompt(200, Namespace::BASE).await;
     assert_eq!(mirror.overlap(100, Namespace::BASE), 0);
 
     server.restart().await.unwrap();
     to_rank(&server, "2", 300).await;
-    mirror.learns(300, Namespace::BASE).await;
+    mirror.wait_for_prompt(300, Namespace::BASE).await;
     assert_eq!(mirror.overlap(200, Namespace::BASE), 0);
+}
+
+#[tokio::test]
+async fn the_blocks_of_an_image_match_no_plain_tokens_on_vllm() {
+    let server = start(Vllm, |_| {}).await;
+    let body = with(chat_with_image("one"), json!({ "return_token_ids": true }));
+    let ids = post(&server, CHAT, &body).await.json()["prompt_token_ids"].clone();
+    let ids: Vec<u32> = serde_json::from_value(ids).unwrap();
+    let image_start = ids.windows(16).position(|run| run.iter().all(|id| *id == run[0])).unwrap();
+    assert!(image_start >= 16);
+
+    let mirror = Mirror::of(&server, 0).await;
+    let hashes = hash_blocks(&ids, BlockSize::DEFAULT, Namespace::BASE);
+    assert_eq!(mirror.index.lock().overlap(SLOT, &hashes) as usize, image_start / 16);
 }

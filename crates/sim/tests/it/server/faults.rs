@@ -1,4 +1,4 @@
-use warmlane_core::EngineKind::Vllm;
+use warmlane_core::EngineKind::{Sglang, Vllm};
 use warmlane_sim::Stall;
 
 use super::*;
@@ -36,7 +36,10 @@ async fn chunks_have_the_sizes_asked_for() {
 async fn a_death_breaks_the_connection_after_the_tokens_before_it() {
     let server = start(Vllm, |_| {}).await;
     for mid_frame in [false, true] {
-        server.set_faults(|faults| (faults.die_after, faults.die_mid_frame) = (Some(5), mid_frame));
+        server.set_faults(|faults| {
+            faults.die_after = Some(5);
+            faults.die_mid_frame = mid_frame;
+        });
         let reply = post(&server, COMPLETIONS, &stream(9)).await;
         assert_eq!((reply.broken, reply.events().len()), (true, 5));
         assert_eq!(reply.text.ends_with("\n\n"), !mid_frame);
@@ -93,4 +96,78 @@ async fn a_crash_breaks_streams_and_a_restart_comes_back_cold() {
     let running = open(&server, COMPLETIONS, &[], &stream(100_000)).await.unwrap();
     drop(server);
     assert!(Reply::read(running).await.broken);
+}
+
+#[tokio::test]
+async fn a_rejection_in_a_stream_has_the_events_of_its_api_and_engine() {
+    let failed = ["response.created", "response.in_progress", "response.failed"];
+    for (engine, path, events) in [
+        (Vllm, MESSAGES, &["error"][..]),
+        (Sglang, MESSAGES, &["message_start", "error", "message_stop"]),
+        (Vllm, RESPONSES, &failed),
+        (Sglang, RESPONSES, &failed),
+    ] {
+        let server = start(engine, |_| {}).await;
+        server.set_faults(|faults| {
+            faults.reject = Some((503, Duration::ZERO));
+            faults.reject_in_stream = true;
+        });
+        let reply = post(&server, path, &agent_request(path, 4, json!({ "stream": true }))).await;
+        assert_eq!(reply.status, 200);
+        assert_eq!(reply.event_types(), events);
+
+        let reply = post(&server, path, &agent_request(path, 4, json!({}))).await;
+        let kind = if path == MESSAGES { "overloaded_error" } else { "InternalServerError" };
+        assert_eq!((reply.status, &reply.json()["error"]["type"]), (503, &json!(kind)));
+    }
+}
+
+#[tokio::test]
+async fn messages_and_responses_are_chunked_and_die_as_told() {
+    let server = start(Vllm, |_| {}).await;
+    server.set_faults(|faults| {
+        faults.chunk_tokens = vec![2];
+        faults.die_after = Some(3);
+    });
+    for path in [MESSAGES, RESPONSES] {
+        let reply = post(&server, path, &agent_request(path, 9, json!({ "stream": true }))).await;
+        let events = reply.events();
+        let text = |event: &Value| {
+            event["delta"].as_str().or(event["delta"]["text"].as_str()).map(str::to_owned)
+        };
+        assert_eq!(Vec::from_iter(events.iter().filter_map(text)), ["This reply", " comes"]);
+        assert!(reply.broken);
+        assert!(open(&server, path, &[], &agent_request(path, 9, json!({}))).await.is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_response_is_announced_before_the_engine_has_it() {
+    let server = start(Vllm, |_| {}).await;
+    server.set_faults(|faults| faults.stall = Some(Stall::AfterHeaders));
+    let body = agent_request(RESPONSES, 2, json!({ "stream": true }));
+    let mut response = open(&server, RESPONSES, &[], &body).await.unwrap();
+    let first = response.frame().await.unwrap().unwrap().into_data().unwrap();
+    assert!(first.starts_with(b"event: response.created\n"));
+    assert_eq!(server.stats().prompt_tokens, 0);
+
+    server.set_faults(|faults| faults.stall = None);
+    assert!(Reply::read(response).await.text.contains("event: response.incomplete\n"));
+}
+
+#[tokio::test]
+async fn routes_that_do_not_run_the_model_meet_faults_and_are_not_counted() {
+    let server = start(Vllm, |_| {}).await;
+    let body = agent_request(MESSAGES, 1, json!({ "tokens": [1] }));
+    for path in ["/tokenize", "/detokenize", "/v1/messages/count_tokens", "/v1/responses/a/cancel"]
+    {
+        server.set_faults(|faults| faults.reject = Some((429, Duration::ZERO)));
+        assert_eq!(post(&server, path, &body).await.status, 429, "{path}");
+        server.set_faults(|faults| {
+            faults.reject = None;
+            faults.die_after = Some(0);
+        });
+        assert!(open(&server, path, &[], &body).await.is_err(), "{path}");
+    }
+    assert_eq!(server.stats().requests, 0);
 }

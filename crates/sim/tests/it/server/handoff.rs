@@ -4,8 +4,12 @@ use warmlane_core::PoolRole;
 use super::*;
 
 async fn pair(engine: EngineKind, timeout: Duration) -> (SimServer, SimServer) {
-    let one =
-        |role| start(engine, move |config| (config.role, config.handoff_timeout) = (role, timeout));
+    let one = |role| {
+        start(engine, move |config| {
+            config.role = role;
+            config.handoff_timeout = timeout;
+        })
+    };
     (one(PoolRole::Prefill).await, one(PoolRole::Decode).await)
 }
 
@@ -85,8 +89,35 @@ async fn sglang_refuses_a_leg_without_a_room_a_peer_or_the_right_rank() {
     assert_eq!(post(&prefill, COMPLETIONS, &in_room(&prefill, 1, 1)).await.status, 500);
     assert_eq!(post(&decode, COMPLETIONS, &in_room(&prefill, 1, 2)).await.status, 500);
 
-    let ranked = start(Sglang, |config| (config.role, config.ranks) = (PoolRole::Prefill, 2)).await;
+    let ranked = start(Sglang, |config| {
+        config.role = PoolRole::Prefill;
+        config.ranks = 2;
+    })
+    .await;
     let reply =
         open(&ranked, COMPLETIONS, &[("X-Data-Parallel-Rank", "0")], &in_room(&ranked, 1, 7)).await;
     assert_eq!(reply.unwrap().status(), 400);
+}
+
+#[tokio::test]
+async fn messages_and_responses_take_both_handshakes() {
+    for path in [MESSAGES, RESPONSES] {
+        let (prefill, decode) = pair(Vllm, Duration::from_secs(60)).await;
+        let ask = json!({ "kv_transfer_params": { "do_remote_decode": true } });
+        assert_eq!(post(&prefill, path, &agent_request(path, 2, ask.clone())).await.status, 400);
+        let reply = post(&prefill, path, &agent_request(path, 1, ask)).await.json();
+        assert!(prefill.stats().held_blocks > 0);
+        let collect = json!({ "kv_transfer_params": reply["kv_transfer_params"] });
+        let reply = post(&decode, path, &agent_request(path, 3, collect)).await.json();
+        assert_eq!((&reply["usage"]["output_tokens"], prefill.stats().held_blocks), (&json!(3), 0));
+
+        let (prefill, decode) = pair(Sglang, Duration::from_secs(60)).await;
+        assert_eq!(post(&decode, path, &agent_request(path, 3, json!({}))).await.status, 400);
+        let port = prefill.config().bootstrap_port;
+        let room =
+            json!({ "bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": 7 });
+        let body = agent_request(path, 3, room);
+        let (first, second) = tokio::join!(post(&prefill, path, &body), post(&decode, path, &body));
+        assert_eq!([first, second].map(|leg| leg.json()["usage"]["output_tokens"].clone()), [1, 3]);
+    }
 }

@@ -1,9 +1,12 @@
 //! `SimServer` over real sockets.
 
+mod captures;
 mod events;
 mod faults;
 mod handoff;
+mod prompts;
 mod replies;
+mod stored;
 
 use std::time::Duration;
 
@@ -18,6 +21,8 @@ use warmlane_sim::{Profile, ServerConfig, SimServer};
 
 const COMPLETIONS: &str = "/v1/completions";
 const CHAT: &str = "/v1/chat/completions";
+const MESSAGES: &str = "/v1/messages";
+const RESPONSES: &str = "/v1/responses";
 
 async fn start(engine: EngineKind, change: impl FnOnce(&mut ServerConfig)) -> SimServer {
     let mut config = ServerConfig::default();
@@ -29,8 +34,21 @@ async fn start(engine: EngineKind, change: impl FnOnce(&mut ServerConfig)) -> Si
 
 /// A completion of `length` token ids that count up from `first`, with the fields of `more`.
 fn completion(first: u32, length: u32, more: Value) -> Value {
-    let mut body =
-        json!({ "prompt": (first..first + length).collect::<Vec<_>>(), "max_tokens": 1 });
+    with(json!({ "prompt": (first..first + length).collect::<Vec<_>>(), "max_tokens": 1 }), more)
+}
+
+/// A request to `MESSAGES` or `RESPONSES` for `tokens` of output, with the fields of `more`.
+fn agent_request(path: &str, tokens: u32, more: Value) -> Value {
+    let text = "Name a fruit, and say why. ".repeat(8);
+    let body = if path == MESSAGES {
+        json!({ "messages": [{ "role": "user", "content": text }], "max_tokens": tokens })
+    } else {
+        json!({ "input": text, "max_output_tokens": tokens })
+    };
+    with(body, more)
+}
+
+fn with(mut body: Value, more: Value) -> Value {
     body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     body
 }
@@ -91,6 +109,10 @@ impl Reply {
             .collect()
     }
 
+    fn event_types(&self) -> Vec<String> {
+        self.events().iter().map(|event| event["type"].as_str().unwrap().to_owned()).collect()
+    }
+
     fn cached_tokens(&self) -> u64 {
         assert_eq!(self.status, 200, "{self:?}");
         self.json()["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0)
@@ -113,4 +135,15 @@ async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
     panic!("never happened: {what}");
+}
+
+/// A chat with text both before and after the image `data`.
+fn chat_with_image(data: &str) -> Value {
+    let image = json!({ "type": "image_url", "image_url": { "url": format!("data:,{data}") } });
+    let question = json!({ "type": "text", "text": "What is in the picture? ".repeat(8) });
+    let messages = json!([
+        { "role": "system", "content": "Look with care, and answer briefly. ".repeat(4) },
+        { "role": "user", "content": [question, image] },
+    ]);
+    json!({ "messages": messages, "max_tokens": 1 })
 }

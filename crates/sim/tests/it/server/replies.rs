@@ -68,6 +68,8 @@ async fn tokenize_gives_the_ids_that_a_chat_uses() {
     let server = start(Vllm, |_| {}).await;
     let reply = post(&server, CHAT, &chat(json!({ "return_token_ids": true }))).await.json();
     let tokenized = post(&server, "/tokenize", &chat(json!({}))).await.json();
+    let sglang = start(Sglang, |_| {}).await;
+    assert_eq!(post(&sglang, "/tokenize", &chat(json!({}))).await.json(), tokenized);
     assert_eq!(reply["prompt_token_ids"], tokenized["tokens"]);
     assert_eq!(reply["usage"]["prompt_tokens"], tokenized["count"]);
 
@@ -82,12 +84,31 @@ async fn the_other_inference_routes_answer() {
     let server = start(Vllm, |_| {}).await;
     let embeddings = post(&server, "/v1/embeddings", &json!({ "input": ["a", "b"] })).await.json();
     assert_eq!(embeddings["data"][1]["index"], 1);
-    let body = json!({ "input": "Hello", "max_output_tokens": 2 });
-    let response = post(&server, "/v1/responses", &body).await.json();
-    assert_eq!(response["output"][0]["content"][0]["text"], "This reply");
-    let events = post(&server, "/v1/messages", &chat(json!({ "stream": true }))).await.events();
-    assert_eq!(events[2]["delta"]["text"], "This");
-    assert_eq!(events.last().unwrap()["type"], "message_stop");
+
+    let body = json!({ "query": "fruit", "documents": ["pear", "stone", "plum"] });
+    let ranked = post(&server, "/v1/rerank", &body).await.json();
+    let body = json!({ "text_1": "fruit", "text_2": body["documents"] });
+    let scored = post(&server, "/v1/score", &body).await.json();
+    let results = ranked["results"].as_array().unwrap();
+    assert_eq!(results.len(), 3);
+    assert!(results.is_sorted_by_key(|result| -result["relevance_score"].as_f64().unwrap()));
+    for result in results {
+        let index = result["index"].as_u64().unwrap() as usize;
+        assert_eq!(result["relevance_score"], scored["data"][index]["score"]);
+        assert_eq!(result["document"]["text"], body["text_2"][index]);
+    }
+    assert_eq!(post(&server, "/v1/rerank", &json!({ "query": "fruit" })).await.status, 400);
+}
+
+#[tokio::test]
+async fn detokenize_gives_the_text_of_output_tokens() {
+    for (engine, key) in [(Vllm, "prompt"), (Sglang, "text"), (LlamaCpp, "content")] {
+        let server = start(engine, |_| {}).await;
+        let body = completion(1, 4, json!({ "max_tokens": 30, "return_token_ids": true }));
+        let choice = &post(&server, COMPLETIONS, &body).await.json()["choices"][0];
+        let reply = post(&server, "/detokenize", &json!({ "tokens": choice["token_ids"] })).await;
+        assert_eq!(reply.json()[key], choice["text"]);
+    }
 }
 
 #[tokio::test]
@@ -123,7 +144,11 @@ async fn bad_requests_get_the_engines_own_errors() {
 
 #[tokio::test]
 async fn each_engine_is_discovered_by_its_own_routes() {
-    let vllm = start(Vllm, |config| (config.ranks, config.kv_tokens) = (2, 1_600)).await;
+    let vllm = start(Vllm, |config| {
+        config.ranks = 2;
+        config.kv_tokens = 1_600;
+    })
+    .await;
     let sources = get(&vllm, "/kv_event_sources").await.json();
     assert_eq!(sources["1"]["endpoint"], vllm.events_endpoint(1).unwrap());
     assert_eq!(sources["1"]["replay_endpoint"], vllm.replay_endpoint(1).unwrap());

@@ -5,18 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-/// Ways for a server to misbehave. Those about replies spare probes, and are read as each request
-/// arrives; a stall also ends as soon as it is taken away.
+use super::failure::Failure;
+
+/// Ways for a server to misbehave. The faults of replies do not apply to probes, and are read as
+/// each request arrives. A stall also ends as soon as it is taken away.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Faults {
     /// Answers with this status after this delay.
     pub reject: Option<(u16, Duration)>,
-    /// Gives a streamed request its rejection as the first event of a 200, as vLLM can.
+    /// Gives a streamed request its rejection as an event of a 200 reply, as the engines can.
     pub reject_in_stream: bool,
     /// Where replies stop and wait.
     pub stall: Option<Stall>,
@@ -42,7 +44,8 @@ pub struct Faults {
 pub enum Stall {
     /// Before anything is sent or computed.
     BeforeHeaders,
-    /// After a stream's headers, before anything is computed.
+    /// After a stream's headers, before anything is computed. A stream of `/v1/responses` has
+    /// sent `response.created` by then, and a background response has been answered as queued.
     AfterHeaders,
     /// Once this many tokens are out.
     AfterTokens(u32),
@@ -65,9 +68,13 @@ impl Received {
     pub fn is_probe(&self) -> bool {
         self.headers.contains_key("x-warmlane-probe")
     }
+
+    pub(super) fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
 }
 
-/// A server's counts. Those of requests cover the inference routes and leave out probes.
+/// A server's counts. The counts of requests cover the inference routes, and leave out probes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -96,20 +103,20 @@ const MAX_RECORD_BYTES: usize = 16 << 20;
 
 /// The latest requests. The newest is kept whatever its size.
 #[derive(Default)]
-pub(super) struct Record {
+pub(super) struct RequestLog {
     pub(super) requests: VecDeque<Received>,
     bytes: usize,
 }
 
 #[derive(Default)]
-pub(super) struct Rig {
+pub(super) struct Controls {
     pub(super) faults: watch::Sender<Faults>,
     pub(super) stats: Mutex<Stats>,
-    pub(super) traffic: Mutex<Record>,
-    pub(super) probes: Mutex<Record>,
+    pub(super) traffic: Mutex<RequestLog>,
+    pub(super) probes: Mutex<RequestLog>,
 }
 
-impl Rig {
+impl Controls {
     pub(super) fn record(&self, request: &Received) {
         // Header values are views into a connection's read buffer, which they would keep alive.
         let headers = request
@@ -139,42 +146,58 @@ impl Rig {
     }
 }
 
-/// One inference request in the counts, and the faults that it met on arrival.
-pub(super) struct Visit {
-    /// `None` for a probe.
-    rig: Option<Arc<Rig>>,
+/// A request in progress: its place in the counts, and the faults that were set when it arrived.
+pub(super) struct TrackedRequest {
+    controls: Arc<Controls>,
+    is_counted: bool,
     pub(super) faults: Faults,
 }
 
-impl Visit {
-    pub(super) fn begin(rig: &Arc<Rig>, request: &Received) -> Self {
-        if request.is_probe() {
-            return Self { rig: None, faults: Faults::default() };
-        }
-        let visit = Self { rig: Some(Arc::clone(rig)), faults: rig.faults.borrow().clone() };
-        visit.count(|stats| {
+impl TrackedRequest {
+    /// Tracks a request for inference, which is counted unless it is a probe.
+    pub(super) fn inference(controls: &Arc<Controls>, request: &Received) -> Self {
+        let mut tracked = Self::uncounted(controls, request);
+        tracked.is_counted = !request.is_probe();
+        tracked.count(|stats| {
             stats.requests += 1;
             stats.running += 1;
             stats.peak_running = stats.peak_running.max(stats.running);
         });
-        visit
+        tracked
+    }
+
+    /// Tracks a request that meets faults but does not use the engine, such as one to tokenize.
+    pub(super) fn uncounted(controls: &Arc<Controls>, request: &Received) -> Self {
+        let faults =
+            if request.is_probe() { Faults::default() } else { controls.faults.borrow().clone() };
+        Self { controls: Arc::clone(controls), is_counted: false, faults }
     }
 
     pub(super) fn count(&self, change: impl FnOnce(&mut Stats)) {
-        if let Some(rig) = &self.rig {
-            change(&mut rig.stats.lock());
+        if self.is_counted {
+            change(&mut self.controls.stats.lock());
         }
     }
 
     /// Waits for as long as replies are to stall at `point`.
-    pub(super) async fn pass(&self, point: Stall) {
-        if let Some(rig) = self.rig.as_ref().filter(|_| self.faults.stall == Some(point)) {
-            let _ = rig.faults.subscribe().wait_for(|faults| faults.stall != Some(point)).await;
+    pub(super) async fn stall_at(&self, point: Stall) {
+        if self.faults.stall == Some(point) {
+            let mut faults = self.controls.faults.subscribe();
+            let _ = faults.wait_for(|faults| faults.stall != Some(point)).await;
         }
+    }
+
+    /// The rejection that this request is to get, if any, once its delay has passed.
+    pub(super) async fn rejection(&self) -> Option<Failure> {
+        let (status, delay) = self.faults.reject?;
+        tokio::time::sleep(delay).await;
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let failure = Failure::new(status, "The simulated engine was told to reject this request.");
+        Some(if self.faults.reject_in_stream { failure.in_stream() } else { failure })
     }
 }
 
-impl Drop for Visit {
+impl Drop for TrackedRequest {
     fn drop(&mut self) {
         self.count(|stats| stats.running -= 1);
     }

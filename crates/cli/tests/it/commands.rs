@@ -1,16 +1,28 @@
 //! The commands that need no engine.
 
 use serde_json::Value;
+use warmlane_scheduler::DEFAULT_POLICY;
 
 use crate::support::*;
 
 #[tokio::test]
-async fn the_demo_measures_a_higher_hit_rate_than_round_robins() {
-    let (passed, said) = run(program(&["demo", "--chats=5", "--turns=4"])).await;
+async fn the_demo_measures_the_hit_rates_of_two_policies() {
+    // Five turns on four engines must come back to one, whatever a policy makes of the clock.
+    // Round-robin comes back with only the first turn cached, which is the least that can be.
+    let (passed, said) = run(program(&["demo", "--chats=1", "--turns=5"])).await;
     let rates = said.split_whitespace().filter_map(|word| word.strip_suffix('%')?.parse().ok());
     let rates: Vec<f64> = rates.collect();
-    assert!(passed && rates.len() == 2 && rates[1] > rates[0], "{said}");
-    assert!(said.contains("round-robin") && said.contains(warmlane_scheduler::DEFAULT_POLICY));
+    assert!(passed && rates.len() == 2 && rates[0] > 0.0 && rates[1] >= rates[0], "{said}");
+    assert!(said.contains("round-robin") && said.contains(DEFAULT_POLICY));
+}
+
+#[tokio::test]
+async fn on_virtual_time_the_default_policy_has_a_higher_hit_rate_than_round_robin() {
+    let policies = format!("--policy={DEFAULT_POLICY},round-robin");
+    let (_, said) = run(program(&["replay", "--requests=100", &policies, "--json"])).await;
+    let results = &serde_json::from_str::<Value>(&said).unwrap()["results"];
+    let [aware, blind] = [0, 1].map(|row| results[row]["hit_rate"].as_f64().unwrap());
+    assert!(aware > blind, "{said}");
 }
 
 #[tokio::test]

@@ -94,7 +94,7 @@ async fn sighup_applies_a_good_file_and_keeps_the_old_settings_after_a_bad_one()
     reload(format!("worker = [{a}, {b}]\napi-key = 'k'\nretries = 0"), "settings reloaded").await;
     assert_eq!(router.column("name").await, ["a", "b"]);
     assert_eq!(router.rows("worker is removed").len(), 0, "an unchanged worker is left alone");
-    assert_eq!(router.rows("a change to retries takes a restart").len(), 1);
+    until_eq!(router.rows("a change to retries takes a restart").len(), 1);
     assert_eq!(router.send(prompt(1, 1)).await.status, 401);
 
     reload(format!("worker = [{b}]"), "settings reloaded").await;

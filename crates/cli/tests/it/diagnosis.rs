@@ -11,7 +11,8 @@ use crate::support::*;
 /// Serves 20 requests through `engine`, given to the router with `keys`, and checks the verdicts.
 async fn assert_diagnosed(engine: &SimServer, keys: &str, code: &str, remedy: &str) -> Router {
     let worker = format!("--worker={},name=a{keys}", engine.url());
-    let router = Router::ready(&[&worker]).await;
+    // Each rank must get new prompts, however fast it seems.
+    let router = Router::ready(&[&worker, "--policy=round-robin"]).await;
     for request in 0..20 {
         router.send(chat(&[says("user", request % 10, 150)])).await.worker();
     }
@@ -75,8 +76,8 @@ async fn a_dead_event_port_and_routing_goes_on_by_memory() {
     let keys = format!(",events=tcp://{}", socket.local_addr().unwrap());
     let engine = engine().await;
     let router = assert_diagnosed(&engine, &keys, "events_unreachable", "events=").await;
+    until_eq!(router.column("index").await, ["approximate"]);
     router.send(prompt(1, 8)).await.worker();
-    assert_eq!(router.column("index").await, ["approximate"]);
     assert_eq!(router.overlaps(prompt(1, 8)).await, [8.0]);
 }
 

@@ -34,8 +34,8 @@ async fn both_legs_are_decided_and_the_client_sees_the_prefill_workers_cache_hit
         let legs =
             Vec::from_iter(legs.map(|leg| json!([leg["worker_type"], leg["winner"]["worker"]])));
         assert_eq!(legs, [json!(["decode", "b"]), json!(["prefill", "a"])]);
-        assert_eq!(router.metric("warmlane_cached_tokens_total{stage=\"delivered\"}").await, 192.0);
-        assert_eq!(router.column("problems").await, [json!([]), json!([])]);
+        until_eq!(router.metric("warmlane_cached_tokens_total{stage=\"delivered\"}").await, 192.0);
+        until_eq!(router.column("problems").await, [json!([]), json!([])]);
         router.settles().await;
     }
 }
@@ -87,10 +87,15 @@ async fn a_leg_that_fails_ends_the_other() {
     for (kind, failing) in [(EngineKind::Sglang, 0), (EngineKind::Sglang, 1), (EngineKind::Vllm, 0)]
     {
         let (engines, router) = pair(kind, &[]).await;
-        engines[1 - failing].set_faults(|faults| faults.stall = Some(Stall::BeforeHeaders));
-        engines[failing]
-            .set_faults(|faults| faults.reject = Some((400, Duration::from_millis(50))));
-        assert_eq!(router.send(prompt(1, 2).streamed(3)).await.status, 400);
+        for engine in &engines {
+            engine.set_faults(|faults| faults.stall = Some(Stall::BeforeHeaders));
+        }
+        engines[failing].set_faults(|faults| faults.reject = Some((400, Duration::ZERO)));
+        let client = tokio::spawn(router.send(prompt(1, 2).streamed(3)));
+        let legs_at_once = if kind == EngineKind::Sglang { 2 } else { 1 };
+        until_eq!(running_on(&engines), legs_at_once);
+        engines[failing].set_faults(|faults| faults.stall = None);
+        assert_eq!(client.await.unwrap().status, 400);
         until_eq!(running_on(&engines), 0);
         router.settles().await;
     }
@@ -109,6 +114,7 @@ async fn a_client_that_leaves_between_the_legs_strands_no_blocks() {
     until_eq!(cleanups("freed").await, 1.0);
     until_eq!(prefill.stats().held_blocks, 0);
     assert_eq!(prefill.stats().expired_leases, 0);
+    until_eq!(decode.stats().running, 0);
 
     let client = tokio::spawn(router.send(prompt(2, 4)));
     until_eq!(decode.stats().running, 1);

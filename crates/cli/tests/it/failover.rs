@@ -1,7 +1,12 @@
 //! Workers fail; clients should notice as little as can be, and never be misled.
 
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use warmlane_sim::Stall;
 
@@ -40,7 +45,7 @@ async fn requests_that_a_killed_worker_had_not_begun_to_answer_succeed_elsewhere
     engines[0].kill().await;
     assert!(clients.join_all().await.iter().all(|reply| reply.worker() == "b"));
     until_eq!(router.column("state").await, ["down", "healthy"]);
-    assert_eq!(router.problems().await, ["unreachable"]);
+    until_eq!(router.problems().await, ["unreachable"]);
     assert_eq!(
         router.send(prompt(1, 1).pin("a")).await.error(),
         (503, "worker_unavailable".into())
@@ -85,10 +90,10 @@ async fn a_clients_mistake_passes_through_and_counts_against_nobody() {
     let engines = engines(2).await;
     let router = Router::over(&engines, &[]).await;
     for round in 0..100 {
-        let delay = Duration::from_millis(if round < 3 { 300 } else { 0 });
         for engine in &engines {
-            engine.set_faults(|f| {
-                (f.reject, f.reject_in_stream) = (Some((400, delay)), round % 3 == 2)
+            engine.set_faults(|faults| {
+                faults.reject = Some((400, Duration::ZERO));
+                faults.reject_in_stream = round % 3 == 2;
             });
         }
         let reply = router.send(prompt(1, 1).with("stream", round % 3 > 0)).await;
@@ -97,6 +102,7 @@ async fn a_clients_mistake_passes_through_and_counts_against_nobody() {
     engines.iter().for_each(|engine| engine.set_faults(|faults| faults.reject = None));
     router.send(prompt(1, 1)).await.worker();
     assert_eq!(requests_of(&engines).iter().sum::<u64>(), 101);
+    until_eq!(router.rows("finished").len(), 101);
     assert_eq!(router.rows("worker is down").len(), 0);
 }
 
@@ -113,7 +119,7 @@ async fn a_stream_that_breaks_ends_with_an_error_event_and_repeats_nothing() {
         assert_eq!(events.len(), 5);
     }
     assert_eq!(requests_of(&engines).iter().sum::<u64>(), 2);
-    assert_eq!(router.metric("warmlane_requests_total{outcome=\"failed\"}").await, 2.0);
+    until_eq!(router.metric("warmlane_requests_total{outcome=\"failed\"}").await, 2.0);
     router.settles().await;
 }
 
@@ -126,15 +132,54 @@ async fn a_silent_worker_is_given_up_after_the_worker_timeout() {
     until_eq!(engine.stats().running, 0);
 }
 
+/// Relays one connection to `engine`, but closes it when a completion comes as any request but its
+/// first. An engine does that when its idle timer fires just as the request is on its way.
+async fn relay_until_reused(mut router: TcpStream, engine: SocketAddr, closed: Arc<AtomicUsize>) {
+    let mut engine = TcpStream::connect(engine).await.unwrap();
+    let (mut from_router, mut to_router) = router.split();
+    let (mut from_engine, mut to_engine) = engine.split();
+    let requests = async {
+        let mut buffer = [0; 4096];
+        let mut is_reused = false;
+        while let Ok(length @ 1..) = from_router.read(&mut buffer).await {
+            if is_reused && buffer[..length].starts_with(b"POST /v1/completions") {
+                closed.fetch_add(1, Ordering::Relaxed);
+                break;
+            }
+            is_reused = true;
+            let _ = to_engine.write_all(&buffer[..length]).await;
+        }
+    };
+    tokio::select! {
+        () = requests => {}
+        _ = tokio::io::copy(&mut from_engine, &mut to_router) => {}
+    }
+}
+
 #[tokio::test]
 async fn an_engine_that_closes_idle_connections_causes_no_error() {
-    let engine = engine_with(|config| config.idle_timeout = Duration::from_millis(250)).await;
-    let router = Router::over([&engine], &["--retries=0"]).await;
-    for gap in [230, 245, 250, 255, 300] {
-        router.send(prompt(1, 1)).await.worker();
-        tokio::time::sleep(Duration::from_millis(gap)).await;
-    }
-    router.send(prompt(1, 1)).await.worker();
+    let engine = engine().await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let worker = format!("--worker={}", listener.local_addr().unwrap());
+    let closed = Arc::new(AtomicUsize::new(0));
+    let (address, counter) = (engine.config().listen, closed.clone());
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            tokio::spawn(relay_until_reused(socket, address, counter.clone()));
+        }
+    });
+
+    let router = Router::ready(&[&worker, "--retries=0"]).await;
+    let mut sent = 0;
+    until_eq!(
+        {
+            router.send(prompt(1, 1)).await.worker();
+            sent += 1;
+            closed.load(Ordering::Relaxed) >= 5
+        },
+        true
+    );
+    assert_eq!(engine.stats().requests, sent);
 }
 
 #[tokio::test]

@@ -4,9 +4,6 @@ use warmlane_core::EngineKind;
 
 use crate::support::*;
 
-/// Scores only what events have confirmed.
-const LINEAR: &str = "--policy=linear";
-
 #[tokio::test]
 async fn a_restarted_engine_has_nothing_cached_and_its_new_events_count() {
     for replay_batches in [100, 0] {
@@ -30,7 +27,7 @@ async fn a_restarted_engine_has_nothing_cached_and_its_new_events_count() {
             },
             true
         );
-        assert_eq!(router.overlaps(prompt(1, 8)).await, [0.0]);
+        until_eq!(router.overlaps(prompt(1, 8)).await, [0.0]);
     }
 }
 
@@ -78,7 +75,7 @@ async fn a_lost_batch_is_replayed_or_else_the_worker_is_flagged() {
             until_eq!(router.overlaps(prompt(3, 4)).await, [4.0]);
             assert_eq!(router.overlaps(prompt(1, 8)).await, [0.0]);
             assert_eq!(router.column("indexed_blocks").await, [8]);
-            assert_eq!(router.problems().await, [""; 0]);
+            until_eq!(router.problems().await, [""; 0]);
         }
     }
 }
@@ -107,8 +104,8 @@ async fn without_replay_a_new_router_counts_orphans_and_affinity_recovers() {
         true
     );
     let orphans = "warmlane_kv_event_blocks_total{worker=\"a\",kind=\"orphaned\"}";
-    assert!(router.metric(orphans).await > 0.0);
-    assert_eq!(router.problems().await, ["index_incomplete"]);
+    until_eq!(router.metric(orphans).await > 0.0, true);
+    until_eq!(router.problems().await, ["index_incomplete"]);
 }
 
 #[tokio::test]
@@ -118,6 +115,7 @@ async fn the_miss_of_a_request_that_passes_over_the_cache_is_not_held_against_th
     router.send(prompt(1, 8)).await;
     engine.clear_cache_silently();
     assert_eq!(router.send(prompt(1, 8).with("prompt_logprobs", 1)).await.cached_tokens(), 0);
+    until_eq!(router.rows("finished").len(), 2);
     assert_eq!(
         router.metric("warmlane_reported_prompt_tokens_total").await,
         129.0,

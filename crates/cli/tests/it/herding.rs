@@ -1,4 +1,7 @@
-//! The default policy keeps conversations together without piling them on one worker.
+//! Conversations stay together, and bursts do not pile up on one worker.
+//!
+//! The default policy learns speeds from the clock, so how it spreads traffic is tested on virtual
+//! time, in the scheduler's crate. Here it decides only where nothing has been timed yet.
 
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
@@ -7,80 +10,67 @@ use warmlane_sim::{SimServer, Stall};
 
 use crate::support::*;
 
-/// Sends `requests` so that all are in flight at once, and gives each engine's count.
-async fn burst(router: &Router, engines: &[SimServer], requests: Vec<Post>) -> Vec<u64> {
-    let count = requests.len();
-    engines.iter().for_each(|engine| engine.set_faults(|f| f.stall = Some(Stall::AfterTokens(1))));
+/// Sends `count` new prompts so that all are in flight at once, and gives each engine's share.
+async fn burst(router: &Router, engines: &[SimServer], count: u32) -> Vec<u64> {
+    for engine in engines {
+        engine.set_faults(|faults| faults.stall = Some(Stall::BeforeHeaders));
+    }
     let clients: JoinSet<_> =
-        requests.into_iter().map(|one| router.send(one.streamed(2))).collect();
-    until_eq!(running_on(engines), count);
-    engines.iter().for_each(|engine| engine.set_faults(|faults| faults.stall = None));
+        (0..count).map(|seed| router.send(prompt(seed, 2).streamed(2))).collect();
+    until_eq!(running_on(engines), count as usize);
+    for engine in engines {
+        engine.set_faults(|faults| faults.stall = None);
+    }
     assert!(clients.join_all().await.iter().all(|reply| reply.status == 200));
     requests_of(engines)
-}
-
-fn mostly_common(seed: u32) -> Post {
-    completion(&[tokens(0, 0..1800), tokens(seed, 0..200)].concat())
-}
-
-#[tokio::test]
-async fn a_shared_system_prompt_does_not_capture_the_fleet() {
-    let engines = engines(8).await;
-    let router = Router::over(&engines, &[]).await;
-    router.send(mostly_common(99)).await.worker();
-    let counts = burst(&router, &engines, (1..=64).map(mostly_common).collect()).await;
-    assert!(counts.iter().all(|count| (1..16).contains(count)), "{counts:?}");
-}
-
-#[tokio::test]
-async fn nor_does_it_when_conversations_come_one_at_a_time() {
-    let engines = engines(8).await;
-    let router = Router::over(&engines, &[]).await;
-    for seed in 1..=128 {
-        router.send(mostly_common(seed).streamed(2)).await.worker();
-    }
-    let counts = requests_of(&engines);
-    assert!(counts.iter().all(|count| (1..32).contains(count)), "{counts:?}");
 }
 
 #[tokio::test]
 async fn a_burst_of_cold_requests_spreads_evenly() {
     let engines = engines(4).await;
-    let router = Router::over(&engines, &[]).await;
-    let counts = burst(&router, &engines, (0..100).map(|seed| prompt(seed, 20)).collect()).await;
-    assert!(counts.iter().all(|count| (20..=30).contains(count)), "{counts:?}");
+    let router = Router::over(&engines, &[LINEAR]).await;
+    assert_eq!(burst(&router, &engines, 100).await, [25; 4]);
 }
 
 #[tokio::test]
 async fn no_decode_worker_starves() {
     let prefill = engine_as(EngineKind::Vllm, PoolRole::Prefill).await;
     let decoders = join_all((0..5).map(|_| engine_as(EngineKind::Vllm, PoolRole::Decode))).await;
-    let router = Router::over(decoders.iter().chain([&prefill]), &[]).await;
-    let counts = burst(&router, &decoders, (0..256).map(|seed| prompt(seed, 2)).collect()).await;
-    assert!(counts.iter().all(|count| (39..=64).contains(count)), "{counts:?}");
+    let router = Router::over(decoders.iter().chain([&prefill]), &[LINEAR]).await;
+    assert_eq!(burst(&router, &decoders, 250).await, [50; 5]);
 }
 
 #[tokio::test]
 async fn follow_ups_return_though_all_chats_share_a_system_prompt() {
-    for role in [PoolRole::Aggregated, PoolRole::Prefill] {
-        let mut engines = join_all((0..4).map(|_| engine_as(EngineKind::Vllm, role))).await;
-        if role == PoolRole::Prefill {
-            engines.push(engine_as(EngineKind::Vllm, PoolRole::Decode).await);
-        }
-        let router = Router::over(&engines, &[]).await;
-        let mut chats = vec![(vec![says("system", 0, 100)], None); 32];
-        let mut returned = 0;
-        for _turn in 0..5 {
-            for (seed, (messages, home)) in (1..).zip(&mut chats) {
-                messages.push(says("user", seed, 60));
-                let before = requests_of(&engines[..4]);
-                router.send(chat(messages).streamed(2)).await.worker();
-                let worker =
-                    requests_of(&engines[..4]).iter().zip(before).position(|(now, was)| *now > was);
-                returned += usize::from(home.replace(worker) == Some(worker));
-                messages.push(says("assistant", seed, 4));
-            }
-        }
-        assert!(returned * 100 >= 95 * 32 * 4, "{role}: {returned} of 128");
+    let engines = engines(4).await;
+    let opening = |seed| vec![says("system", 0, 100), says("user", seed, 60)];
+    let follow_up = |seed| chat(&[opening(seed), vec![says("user", 0, 20)]].concat());
+    // The chats begin straight on the engines, so that the router times no prefill.
+    for (seed, engine) in (1..).zip(&engines) {
+        chat(&opening(seed)).send(engine.config().listen.to_string()).await;
+    }
+    let router = Router::over(&engines, &[]).await;
+    until_eq!(router.column("indexed_blocks").await.iter().all(|blocks| blocks != 0), true);
+    for (seed, home) in (1..).zip(["a", "b", "c", "d"]) {
+        assert_eq!(router.decide(follow_up(seed)).await["winner"]["worker"], home);
+    }
+    assert_eq!(router.send(follow_up(3)).await.worker(), "c");
+}
+
+#[tokio::test]
+async fn follow_ups_return_to_their_prefill_worker() {
+    let prefills = join_all((0..4).map(|_| engine_as(EngineKind::Vllm, PoolRole::Prefill))).await;
+    let decode = engine_as(EngineKind::Vllm, PoolRole::Decode).await;
+    let router = Router::over(prefills.iter().chain([&decode]), &[LINEAR]).await;
+    let indexed = async || -> u64 {
+        router.column("indexed_blocks").await[..4].iter().filter_map(|n| n.as_u64()).sum()
+    };
+    for seed in 0..8 {
+        router.send(prompt(seed, 8)).await.worker();
+    }
+    until_eq!(indexed().await, 8 * 8);
+    for seed in 0..8 {
+        router.settles().await;
+        assert_eq!(router.send(prompt(seed, 12)).await.cached_tokens(), 8 * 16);
     }
 }

@@ -43,14 +43,14 @@ async fn clients_that_leave_at_any_stage_leave_no_load_and_close_their_upstream(
         router.settles().await;
         until_eq!(running_on(&engines), 0);
     }
-    assert_eq!(router.metric("warmlane_requests_total{outcome=\"cancelled\"}").await, 600.0);
+    until_eq!(router.metric("warmlane_requests_total{outcome=\"cancelled\"}").await, 600.0);
     assert_eq!(router.column("state").await, ["healthy"; 2]);
 }
 
 #[tokio::test]
 async fn every_forwarded_route_counts_as_load() {
     let engines = engines(4).await;
-    let router = Router::over(&engines, &[]).await;
+    let router = Router::over(&engines, &["--policy=least-loaded"]).await;
     for path in ["/v1/responses", "/v1/messages", "/v1/embeddings"] {
         engines
             .iter()
@@ -62,15 +62,14 @@ async fn every_forwarded_route_counts_as_load() {
         };
         let clients: JoinSet<_> = (0..80).map(request).collect();
         until_eq!(running_on(&engines), 80);
-        let booked = router.column("active_requests").await;
-        assert_eq!(booked, Vec::from_iter(engines.iter().map(|engine| engine.stats().running)));
-        assert!(booked.iter().all(|count| count.as_u64() >= Some(10)), "{path}: {booked:?}");
+        assert_eq!(router.column("active_requests").await, [20; 4], "{path}");
+        assert!(engines.iter().all(|engine| engine.stats().running == 20), "{path}");
 
         engines.iter().for_each(|engine| engine.set_faults(|faults| faults.stall = None));
         assert!(clients.join_all().await.iter().all(|reply| reply.status == 200));
         router.settles().await;
     }
-    assert_eq!(router.metric("warmlane_requests_total{outcome=\"completed\"}").await, 240.0);
+    until_eq!(router.metric("warmlane_requests_total{outcome=\"completed\"}").await, 240.0);
 }
 
 #[tokio::test]
@@ -80,7 +79,7 @@ async fn a_cap_is_never_passed_and_a_request_that_waited_logs_under_its_own_id()
     engine.set_faults(|faults| faults.stall = Some(Stall::AfterTokens(1)));
     let request = |seed| router.send(prompt(seed, 1).streamed(3).id(&format!("r{seed}")));
     let clients: JoinSet<_> = (0..108).map(request).collect();
-    until_eq!(router.metric("warmlane_queue_depth").await, 100.0);
+    until_eq!((engine.stats().running, router.metric("warmlane_queue_depth").await), (8, 100.0));
     engine.set_faults(|faults| faults.stall = None);
 
     assert!(clients.join_all().await.iter().all(|reply| reply.status == 200));

@@ -18,7 +18,7 @@ async fn a_worker_that_is_down_at_the_start_joins_when_it_comes_up() {
 
     engine.restart().await.unwrap();
     until_eq!(router.send(prompt(1, 1)).await.status, 200);
-    assert_eq!(router.problems().await, [""; 0]);
+    until_eq!(router.problems().await, [""; 0]);
 }
 
 #[tokio::test]
@@ -119,6 +119,6 @@ async fn a_thousand_workers_coming_and_going_leave_nothing_behind() {
     }
     until_eq!(router.descriptors() <= descriptors + 4, true);
     until_eq!(passing.stats().subscribers, 0);
-    assert_eq!(series().await, series_before);
+    until_eq!(series().await, series_before);
     assert_eq!(router.send(prompt(1, 1).with("model", "adapter")).await.status, 404);
 }

@@ -5,15 +5,15 @@ use warmlane_core::EngineKind;
 
 use crate::support::*;
 
-const LINEAR: &str = "--policy=linear";
-
 #[tokio::test]
 async fn a_follow_up_returns_to_its_worker_and_the_prediction_is_what_the_engine_reports() {
     let engines = engines(3).await;
-    let router = Router::over(&engines, &[]).await;
+    let router = Router::over(&engines, &[LINEAR]).await;
     for seed in 0..6 {
         let mut messages = vec![says("user", seed, 100)];
         let first = router.send(chat(&messages)).await;
+        until_eq!(router.overlaps(chat(&messages)).await.iter().any(|&blocks| blocks >= 6.0), true);
+        router.settles().await;
         messages.extend([says("assistant", 0, 5), says("user", 0, 20)]);
         let id = format!("second-{seed}");
         let second = router.send(chat(&messages).id(&id)).await;
@@ -28,8 +28,8 @@ async fn a_follow_up_returns_to_its_worker_and_the_prediction_is_what_the_engine
         router.metric(&format!("warmlane_cached_tokens_total{{stage=\"{name}\"}}")).await
     };
     let delivered: u64 = engines.iter().map(|engine| engine.stats().cached_tokens).sum();
-    assert_eq!([stage("chosen").await, stage("delivered").await], [delivered as f64; 2]);
-    assert_eq!(router.column("problems").await, vec![json!([]); 3]);
+    until_eq!([stage("chosen").await, stage("delivered").await], [delivered as f64; 2]);
+    until_eq!(router.column("problems").await, vec![json!([]); 3]);
     router.settles().await;
 }
 
@@ -88,7 +88,7 @@ async fn engines_of_different_kinds_formats_and_block_sizes_share_a_pool() {
     let whole_blocks =
         async || Vec::from_iter(router.overlaps(prompt(1, 8)).await.into_iter().map(f64::floor));
     until_eq!(whole_blocks().await, [8.0; 4]);
-    assert_eq!(router.column("index").await, ["events"; 4]);
+    until_eq!(router.column("index").await, ["events"; 4]);
 }
 
 #[tokio::test]
@@ -160,6 +160,7 @@ async fn conversations_stay_put_on_engines_without_events_or_a_tokenizer() {
     for seed in 0..6 {
         let mut messages = vec![says("system", 0, 20), says("user", seed, 150)];
         let first = router.send(chat(&messages).with("model", "local")).await;
+        router.settles().await;
         messages.extend([says("assistant", 0, 5), says("user", 0, 20)]);
         let second = router.send(chat(&messages).with("model", "local")).await;
         assert_eq!(second.worker(), first.worker());

@@ -14,6 +14,8 @@ pub(crate) use self::client::{Post, Reply};
 pub(crate) use self::router::{Router, program, run};
 
 pub(crate) const MODEL: &str = warmlane_prompt::BUILTIN_MODEL;
+/// A policy that scores only what events have confirmed, and learns nothing from the clock.
+pub(crate) const LINEAR: &str = "--policy=linear";
 /// Only a failing test waits this long.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 

@@ -1,4 +1,4 @@
-//! Formatting, layering, clippy and rustdoc.
+//! Formatting, layering, clippy, rustdoc, and each library's build on its own.
 
 use std::fs;
 
@@ -11,7 +11,7 @@ type Check = (&'static str, fn(&Workspace) -> Result<()>);
 
 /// Quickest first.
 const CHECKS: &[Check] =
-    &[("fmt", fmt), ("layers", layers::check), ("clippy", clippy), ("doc", doc)];
+    &[("fmt", fmt), ("layers", layers::check), ("clippy", clippy), ("doc", doc), ("alone", alone)];
 
 /// Packages with lock files of their own, which CI formats but does not build.
 const OUTSIDE: [&str; 2] = ["crates/fuzz/Cargo.toml", "crates/peers/Cargo.toml"];
@@ -40,5 +40,21 @@ fn clippy(workspace: &Workspace) -> Result<()> {
 
 fn doc(workspace: &Workspace) -> Result<()> {
     let mut doc = workspace.cargo(&["doc", "--workspace", "--no-deps", "--keep-going"]);
+    // With the examples, dependencies get the features that clippy has already built them with.
+    doc.args(["--lib", "--bins", "--examples"]);
     process::run(doc.env("RUSTDOCFLAGS", "-D warnings"))
+}
+
+/// Type-checks each library as a user's only dependency, with its default features and with none.
+/// A build of the workspace would let it lean on a feature that only another crate turns on.
+fn alone(workspace: &Workspace) -> Result<()> {
+    let libraries = workspace.libraries()?;
+    all_of(libraries.iter().map(|library| {
+        let check = |options: &[&str]| {
+            let mut check = workspace.cargo(&["check", "--lib", "-p", &library.package]);
+            // With this unstable setting, cargo would give it the whole workspace's features.
+            process::run(check.args(options).env_remove("CARGO_RESOLVER_FEATURE_UNIFICATION"))
+        };
+        (library.package.as_str(), check(&[]).and_then(|()| check(&["--no-default-features"])))
+    }))
 }

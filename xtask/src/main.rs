@@ -20,12 +20,12 @@ const USAGE: &str = "\
 cargo xtask COMMAND
 
   ci                          lint, test and docs-links
-  lint [CHECK]                fmt, layers, clippy and doc, or one of them
-  test [CRATE]                each crate's tests, one crate at a time
+  lint [CHECK]                fmt, layers, clippy, doc and alone, or one of them
+  test [CRATE]                the workspace's tests, or one crate's with only its own features
   docs-links [--online]       links and anchors in every Markdown file; --online adds web links
   fuzz TARGET [--seconds N]   a fuzz target under a memory cap, for 60 seconds or N
   bench NAME [ARGS]           a benchmark; without a name, lists them
-  e2e NAME [ARGS]             the release binary as users run it; without a name, lists them";
+  e2e NAME [ARGS]             a check that needs outside programs; without a name, lists them";
 
 /// A named benchmark or end-to-end run, which takes the rest of the command line.
 type Task = (&'static str, fn(&Workspace, &[&str]) -> Result<()>);
@@ -51,13 +51,13 @@ fn run(arguments: &[&str]) -> Result<()> {
     match *arguments {
         ["ci"] => all_of([
             ("lint", lint::run(workspace, None)),
-            ("test", test::run(workspace, None)),
+            ("test", test::all(workspace)),
             ("docs-links", links::check(workspace, false)),
         ]),
         ["lint"] => lint::run(workspace, None),
         ["lint", check] => lint::run(workspace, Some(check)),
-        ["test"] => test::run(workspace, None),
-        ["test", name] => test::run(workspace, Some(name)),
+        ["test"] => test::all(workspace),
+        ["test", name] => test::one(workspace, name),
         ["docs-links"] => links::check(workspace, false),
         ["docs-links", "--online"] => links::check(workspace, true),
         ["fuzz", ref rest @ ..] => fuzz::run(workspace, rest),

@@ -1,7 +1,10 @@
 //! Running other programs, and leaving none behind.
 
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -32,6 +35,17 @@ impl Supervised {
         command.process_group(group.0.id().try_into()?).stdin(Stdio::null());
         let child = command.spawn().with_context(|| cannot_start(command))?;
         Ok(Self { child, _group: group })
+    }
+
+    /// The first line of its piped output. The rest is read and dropped.
+    pub(crate) fn first_line(&mut self, timeout: Duration) -> Result<String> {
+        let mut output = BufReader::new(self.child.stdout.take().context("it has no pipe")?);
+        let (sender, receiver) = mpsc::channel();
+        std::thread::spawn(move || {
+            _ = sender.send(output.by_ref().lines().next());
+            _ = io::copy(&mut output, &mut io::sink());
+        });
+        Ok(receiver.recv_timeout(timeout)?.context("it ended without printing a line")??)
     }
 
     pub(crate) fn wait(&mut self) -> Result<ExitStatus> {
@@ -85,8 +99,6 @@ fn describe(command: &Command) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::io::{BufRead, BufReader};
-
     use super::*;
 
     #[test]

@@ -1,23 +1,22 @@
-//! Tests one crate at a time, so that no crate passes on a feature that only another enables.
+//! The workspace's tests.
 
 use anyhow::Result;
 
 use crate::workspace::{Workspace, folder_name, items, text};
-use crate::{all_of, named, process};
+use crate::{named, process};
 
-/// `only` is a crate's folder or its package name.
-pub(crate) fn run(workspace: &Workspace, only: Option<&str>) -> Result<()> {
+/// Tests the whole workspace in one build, so that no dependency is built twice.
+pub(crate) fn all(workspace: &Workspace) -> Result<()> {
+    process::run(&mut workspace.cargo(&["test", "--workspace", "--no-fail-fast"]))
+}
+
+/// Tests one crate with only its own features. `name` is its folder or its package name.
+pub(crate) fn one(workspace: &Workspace, name: &str) -> Result<()> {
     let metadata = workspace.metadata(&["--no-deps"])?;
-    let all = items(&metadata["packages"]);
-    let chosen = match only {
-        None => all.iter().collect(),
-        Some(name) => match all.iter().find(|package| package["name"] == name) {
-            Some(package) => vec![package],
-            None => vec![named(all, name, folder_name)?],
-        },
+    let packages = items(&metadata["packages"]);
+    let package = match packages.iter().find(|package| package["name"] == name) {
+        Some(package) => package,
+        None => named(packages, name, folder_name)?,
     };
-    all_of(chosen.into_iter().map(|package| {
-        let mut test = workspace.cargo(&["test", "--no-fail-fast", "-p", text(&package["name"])]);
-        (folder_name(package), process::run(&mut test))
-    }))
+    process::run(&mut workspace.cargo(&["test", "--no-fail-fast", "-p", text(&package["name"])]))
 }

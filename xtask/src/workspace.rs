@@ -1,5 +1,6 @@
 //! The Cargo workspace around the current folder.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -11,6 +12,15 @@ use crate::process;
 
 pub(crate) struct Workspace {
     root: PathBuf,
+    /// Another workspace's target folder, if it builds there.
+    shared_target: Option<PathBuf>,
+}
+
+/// A member that other projects can depend on.
+pub(crate) struct Library {
+    pub(crate) package: String,
+    pub(crate) folder: PathBuf,
+    pub(crate) features: BTreeSet<String>,
 }
 
 impl Workspace {
@@ -18,7 +28,12 @@ impl Workspace {
         let locate = ["locate-project", "--workspace", "--message-format", "plain"];
         let manifest = process::output(cargo().args(locate))?;
         let root = Path::new(manifest.trim_end()).parent().context("cargo found no workspace")?;
-        Ok(Self { root: root.to_owned() })
+        Ok(Self { root: root.to_owned(), shared_target: None })
+    }
+
+    /// The workspace at `root`, which builds in another's `target` folder.
+    pub(crate) fn sharing(root: PathBuf, target: PathBuf) -> Self {
+        Self { root, shared_target: Some(target) }
     }
 
     pub(crate) fn root(&self) -> &Path {
@@ -29,12 +44,42 @@ impl Workspace {
     pub(crate) fn cargo(&self, arguments: &[&str]) -> Command {
         let mut command = cargo();
         command.args(arguments).current_dir(&self.root);
+        if let Some(target) = &self.shared_target {
+            command.env("CARGO_TARGET_DIR", target);
+        }
         command
     }
 
     pub(crate) fn metadata(&self, options: &[&str]) -> Result<Value> {
         let mut command = self.cargo(&["metadata", "--format-version", "1"]);
         Ok(serde_json::from_str(&process::output(command.args(options))?)?)
+    }
+
+    /// The folder that cargo builds in.
+    pub(crate) fn target(&self) -> Result<PathBuf> {
+        Ok(text(&self.metadata(&["--no-deps"])?["target_directory"]).into())
+    }
+
+    /// The names of the packages that can be published.
+    pub(crate) fn published(&self) -> Result<Vec<String>> {
+        let metadata = self.metadata(&["--no-deps"])?;
+        Ok(published(&metadata).map(|package| text(&package["name"]).to_owned()).collect())
+    }
+
+    /// The libraries that can be published.
+    pub(crate) fn libraries(&self) -> Result<Vec<Library>> {
+        let mut libraries = Vec::new();
+        for package in published(&self.metadata(&["--no-deps"])?) {
+            if items(&package["targets"]).iter().any(|target| target["kind"][0] == "lib") {
+                let features = package["features"].as_object().into_iter().flatten();
+                libraries.push(Library {
+                    package: text(&package["name"]).to_owned(),
+                    folder: Path::new(text(&package["manifest_path"])).with_file_name(""),
+                    features: features.map(|(name, _)| name.clone()).collect(),
+                });
+            }
+        }
+        Ok(libraries)
     }
 
     /// Every file whose name ends in `.extension`, in order, but for those that tools made.
@@ -58,6 +103,10 @@ impl Workspace {
         files.sort();
         Ok(files)
     }
+}
+
+fn published(metadata: &Value) -> impl Iterator<Item = &Value> {
+    items(&metadata["packages"]).iter().filter(|package| package["publish"].is_null())
 }
 
 fn cargo() -> Command {

@@ -1,5 +1,6 @@
-//! `cargo xtask e2e NAME`: the release binary as its users run it, with real outside programs.
+//! `cargo xtask e2e NAME`: the checks that need outside programs. Most run the release binary.
 
+mod api;
 mod install;
 pub(crate) mod tools;
 
@@ -17,6 +18,8 @@ use crate::{Task, all_of, named};
 
 pub(crate) const ALL: &[Task] = &[
     ("scripts", scripts),
+    ("licences", licences),
+    ("api", api::run),
     ("openai", openai),
     ("page", page),
     ("metrics", metrics),
@@ -50,6 +53,13 @@ fn scripts(workspace: &Workspace, _: &[&str]) -> Result<()> {
         steps.push(("npm run lint", npm(&["ci"]).and_then(|()| npm(&["run", "lint"]))));
     }
     all_of(steps)
+}
+
+/// Holds every dependency to `.deny.toml`. Advisories are left out, as they need the network.
+fn licences(workspace: &Workspace, _: &[&str]) -> Result<()> {
+    let mut deny = Command::new(Tools::new(workspace)?.deny()?);
+    deny.args(["--workspace", "--locked", "check", "licenses", "sources", "bans"]);
+    process::run(deny.current_dir(workspace.root()))
 }
 
 fn openai(workspace: &Workspace, _: &[&str]) -> Result<()> {

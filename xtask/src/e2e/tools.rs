@@ -10,6 +10,7 @@ use crate::process;
 use crate::workspace::Workspace;
 
 const AIPERF: &str = "aiperf==0.13.0";
+const DENY_VERSION: &str = "0.19.0";
 const LLAMA_CPP: &str = "llama.cpp=*=cpu*";
 
 pub(crate) struct Tools {
@@ -64,11 +65,19 @@ impl Tools {
 
     /// The folder that holds `bin/llama-server`.
     pub(super) fn llamacpp(&self) -> Result<PathBuf> {
-        self.installed("llama.cpp", LLAMA_CPP, |folder| {
-            require("micromamba", "micromamba")?;
-            let create = ["create", "-q", "-y", "-c", "conda-forge", LLAMA_CPP, "-p"];
-            process::run(Command::new("micromamba").args(create).arg(folder))
-        })
+        self.installed("llama.cpp", LLAMA_CPP, |folder| conda_install(LLAMA_CPP, folder))
+    }
+
+    /// `cargo-deny`, ready-made where micromamba can fetch it.
+    pub(super) fn deny(&self) -> Result<PathBuf> {
+        let folder = self.installed("cargo-deny", DENY_VERSION, |folder| {
+            if is_on_path("micromamba") {
+                conda_install(&format!("cargo-deny={DENY_VERSION}"), folder)
+            } else {
+                cargo_install(&format!("cargo-deny@{DENY_VERSION}"), folder)
+            }
+        })?;
+        Ok(folder.join("bin/cargo-deny"))
     }
 
     pub(crate) fn virtual_env(&self, name: &str, requirements: &str) -> Result<PathBuf> {
@@ -81,7 +90,7 @@ impl Tools {
     }
 
     /// The folder `name`, made anew unless an install of the same `contents` ran to its end there.
-    fn installed(
+    pub(super) fn installed(
         &self,
         name: &str,
         contents: &str,
@@ -104,10 +113,26 @@ impl Tools {
     }
 }
 
+fn conda_install(package: &str, folder: &Path) -> Result<()> {
+    require("micromamba", "micromamba")?;
+    let create = ["create", "-q", "-y", "-c", "conda-forge", package, "-p"];
+    process::run(Command::new("micromamba").args(create).arg(folder))
+}
+
+/// Builds without optimization, which would cost far more time than the tool ever runs for.
+fn cargo_install(package: &str, folder: &Path) -> Result<()> {
+    let mut install = Command::new("cargo");
+    install.args(["install", "--locked", "--debug", package, "--root"]).arg(folder);
+    process::run(install.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_INCREMENTAL", "0"))
+}
+
 /// Fails unless `program` is on the path.
 pub(super) fn require(program: &str, package: &str) -> Result<()> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let found = env::split_paths(&path).any(|folder| folder.join(program).is_file());
-    ensure!(found, "CANNOT RUN: {program} is not on PATH; install {package}");
+    ensure!(is_on_path(program), "CANNOT RUN: {program} is not on PATH; install {package}");
     Ok(())
+}
+
+fn is_on_path(program: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).any(|folder| folder.join(program).is_file())
 }

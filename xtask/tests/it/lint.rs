@@ -9,8 +9,7 @@ fn ci_passes_a_sound_project_and_names_every_step_that_fails() {
 
     project.write(LIB, "#[test]\nfn  wrong() {\n    panic!();\n}\n");
     project.write("README.md", "[gone](gone.md)");
-    project
-        .fails("ci", &["lint: failed\n    fmt:", "test: failed\n    core:", "docs-links: broken"]);
+    project.fails("ci", &["lint: failed\n    fmt:", "\n  test: ", "docs-links: broken"]);
 }
 
 #[test]
@@ -31,6 +30,23 @@ fn a_clippy_warning_fails_even_in_a_test() {
     let project = Project::new();
     project.write("crates/core/tests/it.rs", "#[test]\nfn wordy() {\n    return;\n}\n");
     project.fails("lint", &["needless_return", "\n  clippy: "]);
+}
+
+#[test]
+fn a_library_fails_if_it_leans_on_another_s_features_or_on_its_own_defaults() {
+    let project = Project::new();
+    project.write(LIB, "#[cfg(not(feature = \"extra\"))]\ncompile_error!(\"no extra\");\n");
+    let dependency = "[dependencies]\nwarmlane-core = { path = '../core', features = ['extra'] }";
+    project.member("ledger", dependency);
+    for defaults in ["[]", "['extra']"] {
+        let manifest = format!(
+            "[package]\nname = 'warmlane-core'\nversion = '0.1.0'\nedition = '2024'\n\
+             [features]\nextra = []\ndefault = {defaults}"
+        );
+        project.write("crates/core/Cargo.toml", &manifest);
+        project.passes("lint clippy");
+        project.fails("lint alone", &["no extra", "failed\n  warmlane-core: "]);
+    }
 }
 
 #[test]

@@ -30,7 +30,8 @@ impl Project {
 
     /// A library called `name` in `folder`, whose manifest ends in `more`.
     pub(crate) fn package(&self, folder: &str, name: &str, more: &str) {
-        let manifest = format!("[package]\nname = '{name}'\nedition = '2024'\n{more}");
+        let manifest =
+            format!("[package]\nname = '{name}'\nversion = '0.1.0'\nedition = '2024'\n{more}");
         self.write(&format!("{folder}/Cargo.toml"), &manifest);
         self.write(&format!("{folder}/src/lib.rs"), "//! A library.\n");
     }

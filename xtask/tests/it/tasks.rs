@@ -1,20 +1,15 @@
 use crate::project::Project;
 
 #[test]
-fn a_crate_that_leans_on_another_s_features_fails_and_the_rest_still_run() {
+fn a_failing_test_does_not_stop_the_rest_and_one_crate_can_be_chosen() {
     let project = Project::new();
-    project.member("core", "[features]\nextra = []");
-    project
-        .write("crates/core/src/lib.rs", "#[test] fn has() { assert!(cfg!(feature = \"extra\")) }");
-    project.member(
-        "ledger",
-        "[dependencies]\nwarmlane-core = { path = '../core', features = ['extra'] }",
-    );
+    project.write("crates/core/src/lib.rs", "#[test] fn first() { panic!() }");
+    project.member("ledger", "");
     project.write("crates/ledger/src/lib.rs", "#[test] fn later() {}");
 
-    project.fails("test", &["failed\n  core: ", "test later ... ok"]);
+    project.fails("test", &["test first ... FAILED", "test later ... ok"]);
     project.passes("test ledger");
-    project.fails("test warmlane-core", &["test has ... FAILED"]);
+    project.fails("test warmlane-core", &["test first ... FAILED"]);
     project.fails("test nothing", &["is not one of: core, ledger"]);
 }
 
@@ -60,6 +55,7 @@ fn a_wrong_command_is_refused_with_the_right_ones() {
 fn an_end_to_end_check_that_cannot_run_fails_and_says_so() {
     let project = Project::new();
     project.fails("e2e", &["soak", "vllm"]);
+    project.fails("e2e api", &["CANNOT RUN", "lacks the release's commit"]);
     project.fails("e2e vllm everything", &["chats, recovery, parity"]);
     project.fails("e2e aiperf missing.jsonl", &["CANNOT RUN", "missing.jsonl"]);
 }

@@ -15,8 +15,8 @@ use crate::prefill::after;
 use crate::queue::{Ticket, Waiter};
 
 /// Under shortest-first, a request ranks as if it had come this many of its own prefills later, so
-/// only requests that come within that time can overtake it. Like the `latency` policy's constants,
-/// the value was chosen on the simulated workloads of `docs/performance/routing.md`.
+/// only requests that come within that time can overtake it. A higher value favours short prompts
+/// more, and lets long ones wait longer. No measurement is on record for this one.
 const AGEING: f64 = 4.0;
 
 impl Pool {

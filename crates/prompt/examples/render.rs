@@ -6,8 +6,8 @@
 //! ```
 //!
 //! Each line of input has a `request`, and may name its `path` and its `engine`. A `template`
-//! replaces the model's from that line on. Each line of output has the `text` and its `ids`, or
-//! else an `error`, and the `tokenize` body that would ask the engine itself.
+//! replaces the model's from that line on. Each line of output has the `text` or an `error`, and
+//! the `tokenize` body that would ask the engine itself. With a tokenizer it also has the `ids`.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -28,7 +28,8 @@ struct Line {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let mut tokenizer = match env::args_os().nth(1) {
+    let dir = env::args_os().nth(1);
+    let mut tokenizer = match &dir {
         Some(dir) => Tokenizer::from_dir(dir.as_ref())?,
         None => Tokenizer::builtin(),
     };
@@ -53,10 +54,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         let fields: Vec<_> = line.request.iter().map(|(key, raw)| (&**key, raw.get())).collect();
         let request = Request::new(kind, &fields);
         let mut output = match tokenizer.render(&request, engine) {
-            Ok(text) => json!({ "text": text, "ids": tokenizer.token_ids(&request, engine).ok() }),
+            Ok(text) => json!({ "text": text }),
             Err(error) => json!({ "error": error.to_string() }),
         };
         output["tokenize"] = tokenize_body(&request, engine).ok().into();
+        if dir.is_some() {
+            output["ids"] = tokenizer.token_ids(&request, engine).ok().into();
+        }
         println!("{output}");
     }
     Ok(())

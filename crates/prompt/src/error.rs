@@ -27,7 +27,7 @@ pub enum PromptError {
     /// The tokenizer could not encode the text.
     #[error("the tokenizer could not encode the prompt")]
     Encode,
-    /// Encoding it would take too much memory.
+    /// Tokenizing the request would take too much memory.
     #[error("a message, or a word in it, is too long to tokenize")]
     TooLong,
     /// The request is of a kind or a form whose token ids cannot be learned this way.

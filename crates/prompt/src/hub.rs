@@ -229,8 +229,8 @@ pub async fn locate(name: &str, hub: &Hub, download: &dyn Download) -> Result<So
     }
 }
 
-/// The hub's own rule for `model` or `owner/model`. A name may come from a worker, and this keeps it
-/// inside both the cache's folder and the hub's URL.
+/// The hub's own rule for `model` or `owner/model`. A name may come from a worker, and this keeps
+/// it inside both the cache's folder and the hub's URL.
 fn is_hub_id(name: &str) -> bool {
     let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let is_part = |part: &str| {

@@ -10,8 +10,8 @@ use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 /// A value takes up to fifty times the memory of its text, so their number is bounded too.
 const MAX_VALUES: usize = 500_000;
 
-/// Python writes `Infinity` and `NaN` into JSON, and engines read them. These spellings of zero take
-/// their place for a strict parser, and are turned back as each number is read.
+/// Python writes `Infinity` and `NaN` into JSON, and engines read them. These spellings of zero
+/// take their place for a strict parser, and are turned back as each number is read.
 const INFINITY: &str = "0e-0000001";
 const NAN: &str = "0e-0000002";
 

@@ -57,7 +57,7 @@ impl<'a> Request<'a> {
         serde_json::from_str(self.raw("input_ids")?).ok()
     }
 
-    /// The API that it came through.
+    /// The API that the request came through.
     pub const fn kind(&self) -> RequestKind {
         self.kind
     }
@@ -84,7 +84,7 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The size of all its values.
+    /// The size of all the request's values.
     pub(crate) fn bytes(&self) -> usize {
         self.fields.iter().map(|(_, raw)| raw.len()).sum()
     }

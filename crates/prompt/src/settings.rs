@@ -42,7 +42,8 @@ impl EngineSettings {
         Self {
             inline_system,
             reasoning_parser: json::text(&info, "reasoning_parser").map(|name| name.to_string()),
-            default_arguments: default_arguments.map(|arguments| template::to_json(&arguments)),
+            default_arguments: default_arguments
+                .and_then(|arguments| template::to_json(&arguments, usize::MAX)),
         }
     }
 

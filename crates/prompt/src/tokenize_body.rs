@@ -11,19 +11,26 @@ use crate::input::{ChatInput, variable};
 use crate::json::{self, Members};
 use crate::{PromptError, Request, RequestKind, template};
 
+/// A body may be this long, plus a multiple of the request. Rewriting can repeat a part of a
+/// request many times, such as the id of a call for each piece of its result.
+const BASE_BODY_BYTES: usize = 16 << 20;
+const BODY_PER_REQUEST_BYTE: usize = 4;
+
 /// The JSON body for `engine`'s `POST /tokenize` whose `tokens` are those that the engine will
 /// compute for `request`. Give them to [`View::of_tokens`](warmlane_core::View::of_tokens).
 ///
 /// That route takes only chats and texts, so a Messages or a Responses request is rewritten as the
-/// engine would rewrite it. A server of no known kind is asked as vLLM is.
+/// engine would rewrite it. A server of no known kind is asked as vLLM is. The few cases that the
+/// route cannot reproduce are listed in `docs/tokenizers.md`.
 ///
 /// # Errors
 ///
 /// - [`PromptError::Media`] for images, audio and video, which the engine would fetch and process.
-/// - [`PromptError::Unsupported`] for what one call cannot answer: token ids, a batch, a prompt that
-///   is to be truncated, a chat for llama.cpp, and [`RequestKind::Other`].
+/// - [`PromptError::Unsupported`] for what one call cannot answer: token ids, a batch, a prompt
+///   that is to be truncated, a chat for llama.cpp, and [`RequestKind::Other`].
 /// - [`PromptError::NoTemplate`] if a system message follows other messages, and the request's
 ///   [`EngineSettings`](crate::EngineSettings) do not say where the engine puts it.
+/// - [`PromptError::TooLong`] if the body would be over 16 MiB plus four times the request.
 /// - [`PromptError::Invalid`] for a malformed request.
 pub fn tokenize_body(request: &Request<'_>, engine: EngineKind) -> Result<String, PromptError> {
     if Truncation::of(request, engine).is_some() || request.input_ids(engine).is_some() {
@@ -35,7 +42,9 @@ pub fn tokenize_body(request: &Request<'_>, engine: EngineKind) -> Result<String
         (_, EngineKind::LlamaCpp) => return Err(PromptError::Unsupported),
         _ => body.extend(chat(ChatInput::of(request, engine, None)?, engine)?),
     }
-    Ok(template::to_json(&Value::from_pairs(body)))
+    let max_bytes =
+        request.bytes().saturating_mul(BODY_PER_REQUEST_BYTE).saturating_add(BASE_BODY_BYTES);
+    template::to_json(&Value::from_pairs(body), max_bytes).ok_or(PromptError::TooLong)
 }
 
 fn completion(request: &Request<'_>, engine: EngineKind) -> Result<Members, PromptError> {
@@ -109,7 +118,7 @@ fn with_arguments_as_text(call: Value) -> Value {
     else {
         return call;
     };
-    let arguments = variable("arguments", template::to_json(&arguments));
+    let arguments = variable("arguments", template::to_json(&arguments, usize::MAX));
     let function = Value::from_pairs(json::members(&function).chain([arguments]));
     Value::from_pairs(json::members(&call).chain([variable("function", function)]))
 }

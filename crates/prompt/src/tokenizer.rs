@@ -21,8 +21,8 @@ const DEFAULT_CACHE_BYTES: usize = 8 << 20;
 
 /// A model's tokenizer and chat template, with a cache of the conversations that it has seen.
 ///
-/// A batch of completions is represented by its first prompt: its view is [`Fidelity::Prefix`], with
-/// the length of the whole. The view of a conversation with images, audio or video is
+/// A batch of completions is represented by its first prompt: its view is [`Fidelity::Prefix`],
+/// with the length of the whole. The view of a conversation with images, audio or video is
 /// [`Fidelity::Mixed`]: exact up to the first of them, and a chain of content hashes after it.
 pub struct Tokenizer {
     encoders: Arc<Encoders>,
@@ -36,7 +36,8 @@ enum Prepared {
 }
 
 impl Tokenizer {
-    /// Loads `tokenizer.json` from a model's folder, with the configuration and templates beside it.
+    /// Loads `tokenizer.json` from a model's folder, with the configuration and templates beside
+    /// it.
     ///
     /// # Errors
     ///
@@ -97,8 +98,8 @@ impl Tokenizer {
     ///
     /// # Errors
     ///
-    /// Fails if the request is malformed, is token ids or brings its own template, or if the model's
-    /// template is missing or fails.
+    /// Fails if the request is malformed, is token ids or brings its own template, or if the
+    /// model's template is missing or fails.
     pub fn render(&self, request: &Request<'_>, engine: EngineKind) -> Result<String, PromptError> {
         match self.prepare(request, engine)? {
             Prepared::Text(draft) => Ok(draft.text + &draft.continuation.unwrap_or_default()),

@@ -103,7 +103,8 @@ pub(super) fn call_arguments(function: &Value) -> Option<Value> {
     json::object_in(&json::member(function, "arguments")?)
 }
 
-/// A tool as vLLM and SGLang both rebuild it, with its function's members put in order by `arrange`.
+/// A tool as vLLM and SGLang both rebuild it, with its function's members put in order by
+/// `arrange`.
 pub(super) fn rebuilt_tool(
     tool: &Value,
     arrange: impl Fn(&Value, &mut Members),

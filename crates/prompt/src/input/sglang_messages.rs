@@ -89,7 +89,8 @@ fn inline_system_text(content: &Value) -> Option<Value> {
     Some(join(&texts.collect::<Vec<_>>(), "\n")).filter(Value::is_true)
 }
 
-/// Adds a system message's text to the user's or the tool's message before it, or else as the user's.
+/// Adds a system message's text to the user's or the tool's message before it, or else as the
+/// user's.
 fn add_system_note(text: &Value, turns: &mut Vec<Turn>) {
     let note = Value::from(format!("<system>{text}</system>"));
     let last = turns.last_mut().filter(|last| last.is("user") || last.is("tool"));

@@ -47,7 +47,8 @@ pub(super) fn rewrite(
 
     let tools = request.value("tools")?.unwrap_or_default();
     let tools = json::items(&tools).filter_map(|tool| chat_tool(&tool)).collect();
-    // A `reasoning` that leaves its effort out asks for `medium`, and one that has null for nothing.
+    // A `reasoning` that leaves its effort out asks for `medium`, and one that has null for
+    // nothing.
     let effort = request.value("reasoning")?.and_then(|reasoning| {
         let effort = reasoning.get_attr("effort").unwrap_or_default();
         if effort.is_undefined() { Some("medium".into()) } else { json::text(&reasoning, "effort") }

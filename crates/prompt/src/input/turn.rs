@@ -42,7 +42,7 @@ impl Content {
         }
     }
 
-    /// Whether it is absent or an empty string.
+    /// Whether the content is absent or an empty string.
     pub(super) fn is_blank(&self) -> bool {
         match self {
             Self::Absent => true,

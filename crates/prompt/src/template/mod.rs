@@ -1,9 +1,14 @@
 //! Chat templates, run as `transformers` runs them, within bounds.
 
 mod builtins;
+mod filters;
+mod methods;
+mod operators;
 mod python;
+mod rewrite;
 mod shape;
 mod source;
+mod walk;
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -25,7 +30,9 @@ const FUEL_PER_REQUEST_BYTE: u64 = 1;
 const FUEL_PER_MESSAGE: u64 = 2_000;
 /// Some templates look through all later or earlier messages from each one.
 const FUEL_PER_PAIR_OF_MESSAGES: u64 = 16;
-/// Enough for such a template on the 4,000 messages of a 2,000-step agent run.
+/// Others build the prompt in one variable, and so copy it again for each message.
+const COPIED_BYTES_PER_FUEL: u64 = 16;
+/// Enough for either kind on the 4,000 messages of a 2,000-step agent run.
 const MAX_FUEL: u64 = 160_000_000;
 
 /// The rendered prompt may be this long, plus a multiple of the request: `tojson` can indent.
@@ -38,7 +45,7 @@ const RECURSION_LIMIT: usize = 120;
 pub(crate) struct Template {
     environment: Environment<'static>,
     pub(crate) shape: Shape,
-    /// Whether it has tags that only `transformers` knows.
+    /// Whether the template has tags that only `transformers` knows.
     needs_extensions: bool,
 }
 
@@ -52,7 +59,9 @@ pub(crate) struct Workload {
 impl Workload {
     fn fuel(self) -> u64 {
         let messages = self.messages as u64;
-        let per_message = FUEL_PER_MESSAGE + messages / 2 * FUEL_PER_PAIR_OF_MESSAGES;
+        let per_message = FUEL_PER_MESSAGE
+            + messages / 2 * FUEL_PER_PAIR_OF_MESSAGES
+            + self.bytes as u64 / COPIED_BYTES_PER_FUEL;
         let for_bytes = (self.bytes as u64).saturating_mul(FUEL_PER_REQUEST_BYTE);
         let for_messages = messages.saturating_mul(per_message);
         BASE_FUEL.saturating_add(for_bytes).saturating_add(for_messages).min(MAX_FUEL)
@@ -68,11 +77,13 @@ impl Template {
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
         let Adapted { text, has_generation_block } = source::adapt(text, &syntax)?;
         let tree = machinery::parse(&text, NAME, syntax.clone())?;
-        let shape = Shape::of(&text, &tree, &syntax);
+        let tokens = machinery::tokenize(&text, false, syntax.clone());
+        let tokens = tokens.collect::<Result<Vec<_>, _>>()?;
+        let shape = Shape::of(&text, &tree, &tokens);
         let mut environment = builtins::environment();
         environment.set_syntax(syntax);
         environment.set_recursion_limit(RECURSION_LIMIT);
-        environment.add_template_owned(NAME, text.clone())?;
+        environment.add_template_owned(NAME, rewrite::rewrite(&text, &tree, &tokens))?;
         Ok(Self { environment, shape, needs_extensions: has_generation_block })
     }
 

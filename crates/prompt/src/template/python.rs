@@ -5,12 +5,28 @@ use std::fmt::Write;
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, State, Value};
 
+use super::filters::is_generator;
+
 /// Deeper than any request can be.
 const MAX_DEPTH: usize = 160;
 
 /// Python's `str.isspace`, which also counts the four ASCII separators.
 pub(crate) fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
+}
+
+/// Python's `str.splitlines`.
+pub(super) fn lines(mut text: &str) -> impl Iterator<Item = &str> {
+    let is_break =
+        |c| matches!(c, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
+    std::iter::from_fn(move || {
+        if text.is_empty() {
+            return None;
+        }
+        let (line, rest) = text.split_at(text.find(is_break).unwrap_or(text.len()));
+        text = rest.strip_prefix("\r\n").or(rest.strip_prefix(is_break)).unwrap_or(rest);
+        Some(line)
+    })
 }
 
 /// The arguments of `json.dumps`.
@@ -24,19 +40,19 @@ pub(super) struct JsonStyle {
 
 /// `json.dumps(value)`.
 pub(super) fn dumps(state: &State, value: &Value, style: &JsonStyle) -> Result<String, Error> {
-    Speller { state: Some(state), json: Some(style), out: String::new() }.finish(value)
+    Speller { budget: Budget::Fuel(state), json: Some(style), out: String::new() }.finish(value)
 }
 
 /// `str(value)`.
 pub(super) fn str(state: &State, value: &Value) -> Result<String, Error> {
     match value.kind() {
         ValueKind::String | ValueKind::Undefined => Ok(value.to_string()),
-        _ => Speller { state: Some(state), json: None, out: String::new() }.finish(value),
+        _ => Speller { budget: Budget::Fuel(state), json: None, out: String::new() }.finish(value),
     }
 }
 
-/// Compact JSON for a value from a request, with its keys in order and Python's `NaN`.
-pub(crate) fn to_json(value: &Value) -> String {
+/// Compact JSON, with keys in order and Python's `NaN`, unless it is longer than about `max_bytes`.
+pub(crate) fn to_json(value: &Value, max_bytes: usize) -> Option<String> {
     let style = JsonStyle {
         ascii: false,
         indent: None,
@@ -44,25 +60,29 @@ pub(crate) fn to_json(value: &Value) -> String {
         after_key: ":".into(),
         sorted: false,
     };
-    // A request holds only JSON, and less deep than `MAX_DEPTH`, so this cannot fail.
-    Speller { state: None, json: Some(&style), out: String::new() }
+    Speller { budget: Budget::Bytes(max_bytes), json: Some(&style), out: String::new() }
         .finish(value)
-        .unwrap_or_default()
+        .ok()
 }
 
 /// `str(value)` for a value from a request.
 pub(crate) fn to_python(value: &Value) -> String {
     match value.kind() {
         ValueKind::String | ValueKind::Undefined => value.to_string(),
-        _ => Speller { state: None, json: None, out: String::new() }
+        _ => Speller { budget: Budget::Bytes(usize::MAX), json: None, out: String::new() }
             .finish(value)
             .unwrap_or_default(),
     }
 }
 
+/// What bounds the work: the fuel of the render that it is part of, or else a length.
+enum Budget<'a, 'template, 'env> {
+    Fuel(&'a State<'template, 'env>),
+    Bytes(usize),
+}
+
 struct Speller<'a, 'template, 'env> {
-    /// The render that pays for the work, if this is part of one.
-    state: Option<&'a State<'template, 'env>>,
+    budget: Budget<'a, 'template, 'env>,
     /// Without a style it writes Python's `repr`.
     json: Option<&'a JsonStyle>,
     out: String,
@@ -75,7 +95,11 @@ impl Speller<'_, '_, '_> {
     }
 
     fn charge(&self, fuel: u64) -> Result<(), Error> {
-        self.state.map_or(Ok(()), |state| state.consume_fuel(fuel))
+        match self.budget {
+            Budget::Fuel(state) => state.consume_fuel(fuel),
+            Budget::Bytes(most) if self.out.len() > most => Err(ErrorKind::WriteFailure.into()),
+            Budget::Bytes(_) => Ok(()),
+        }
     }
 
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
@@ -96,7 +120,7 @@ impl Speller<'_, '_, '_> {
             (ValueKind::Number, _) if !value.is_integer() => {
                 float(f64::try_from(value.clone())?, self.json.is_some(), &mut self.out);
             }
-            (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map, _) => {
+            (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map, _) if !is_generator(value) => {
                 self.container(value, depth)?;
             }
             (ValueKind::Undefined, None) => self.out += "Undefined",

@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 
 use minijinja::machinery::ast::{Call, CallArg, Expr, ForLoop, Macro, Set, Stmt};
-use minijinja::machinery::{Token, tokenize};
-use minijinja::syntax::SyntaxConfig;
+use minijinja::machinery::{Span, Token};
+
+use super::walk::{self, name};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -15,16 +16,15 @@ pub(crate) struct Shape {
     pub(crate) parts_for_sglang: bool,
     pub(crate) knows_developer: bool,
     pub(crate) reads_reasoning_content: bool,
-    /// The variable that turns thinking on and off, known by the default that the template gives it.
+    /// The variable that turns thinking on and off, known by the default that the template gives
+    /// it.
     pub(crate) thinking_switch: Option<&'static str>,
 }
 
 impl Shape {
-    pub(super) fn of(text: &str, root: &Stmt<'_>, syntax: &SyntaxConfig) -> Self {
-        let tokens = tokenize(text, false, syntax.clone()).map_while(Result::ok);
-        let tokens: Vec<_> = tokens.map(|(token, _)| token).collect();
-        let mut outline = Outline::default();
-        outline.statement(root, None);
+    pub(super) fn of(text: &str, root: &Stmt<'_>, tokens: &[(Token<'_>, Span)]) -> Self {
+        let tokens: Vec<_> = tokens.iter().map(|(token, _)| token).collect();
+        let outline = Outline::of(root);
         let customary = Names::from(["message", "msg", "m"].map(String::from));
         Self {
             parts_for_vllm: outline.loops_over_content(),
@@ -42,7 +42,7 @@ impl Shape {
 }
 
 /// Whether the template has `.name`, `['name']` or `get('name')`.
-fn reads_member(tokens: &[Token<'_>], name: &str) -> bool {
+fn reads_member(tokens: &[&Token<'_>], name: &str) -> bool {
     tokens.windows(2).any(|pair| match pair {
         [Token::Dot, Token::Ident(key)] => *key == name,
         [Token::BracketOpen | Token::ParenOpen, Token::Str(key)] => *key == name,
@@ -51,7 +51,7 @@ fn reads_member(tokens: &[Token<'_>], name: &str) -> bool {
 }
 
 /// Whether the template asks if the variable `name` is defined, or filters it through `default`.
-fn has_default(tokens: &[Token<'_>], name: &str) -> bool {
+fn has_default(tokens: &[&Token<'_>], name: &str) -> bool {
     tokens.windows(4).any(|run| match run {
         [Token::Dot, ..] => false,
         [_, Token::Ident(variable), Token::Ident("is"), Token::Ident(test)] => {
@@ -77,6 +77,23 @@ struct Outline<'a> {
 }
 
 impl<'a> Outline<'a> {
+    fn of(root: &'a Stmt<'a>) -> Self {
+        let mut outline = Self::default();
+        for (statement, within) in walk::statements(root) {
+            match statement {
+                Stmt::ForLoop(node) => outline.loops.push((node, within)),
+                Stmt::Set(node) => outline.sets.push(node),
+                _ => {}
+            }
+        }
+        for expr in walk::expressions(root) {
+            if let Expr::Call(node) = expr {
+                outline.calls.push(node);
+            }
+        }
+        outline
+    }
+
     fn loops_over_content(&self) -> bool {
         let lists = self.message_lists();
         let over_messages = self.loops.iter().filter(|(each, _)| is_one_of(&each.iter, &lists));
@@ -128,68 +145,6 @@ impl<'a> Outline<'a> {
             _ => false,
         })
     }
-
-    fn statement(&mut self, statement: &'a Stmt<'a>, mut within: Option<&'a Macro<'a>>) {
-        let (expr, body, otherwise): (_, &[_], &[_]) = match statement {
-            Stmt::Template(node) => (None, &node.children, &[]),
-            Stmt::EmitExpr(node) => (Some(&node.expr), &[], &[]),
-            Stmt::IfCond(node) => (Some(&node.expr), &node.true_body, &node.false_body),
-            Stmt::WithBlock(node) => (None, &node.body, &[]),
-            Stmt::SetBlock(node) => (None, &node.body, &[]),
-            Stmt::FilterBlock(node) => (None, &node.body, &[]),
-            Stmt::CallBlock(node) => (None, &node.macro_decl.body, &[]),
-            Stmt::ForLoop(node) => {
-                self.loops.push((node, within));
-                (Some(&node.iter), &node.body, &node.else_body)
-            }
-            Stmt::Set(node) => {
-                self.sets.push(node);
-                (Some(&node.expr), &[], &[])
-            }
-            Stmt::Macro(node) => {
-                within = Some(node);
-                (None, &node.body, &[])
-            }
-            _ => return,
-        };
-        self.calls_in(expr);
-        body.iter().chain(otherwise).for_each(|inner| self.statement(inner, within));
-    }
-
-    fn calls_in(&mut self, expr: Option<&'a Expr<'a>>) {
-        let arguments = |args: &'a [CallArg<'a>]| {
-            args.iter().map(|arg| {
-                let (CallArg::Pos(value)
-                | CallArg::Kwarg(_, value)
-                | CallArg::PosSplat(value)
-                | CallArg::KwargSplat(value)) = arg;
-                value
-            })
-        };
-        let mut pending = Vec::from_iter(expr);
-        while let Some(expr) = pending.pop() {
-            match expr {
-                Expr::Call(node) => {
-                    self.calls.push(node);
-                    pending.extend(arguments(&node.args).chain([&node.expr]));
-                }
-                Expr::Filter(node) => pending.extend(arguments(&node.args).chain(&node.expr)),
-                Expr::IfExpr(node) => {
-                    pending.extend([&node.test_expr, &node.true_expr]);
-                    pending.extend(&node.false_expr);
-                }
-                Expr::BinOp(node) => pending.extend([&node.left, &node.right]),
-                Expr::UnaryOp(node) => pending.push(&node.expr),
-                Expr::Test(node) => pending.push(&node.expr),
-                Expr::Slice(node) => pending.push(&node.expr),
-                Expr::GetAttr(node) => pending.push(&node.expr),
-                Expr::GetItem(node) => pending.push(&node.expr),
-                Expr::List(node) => pending.extend(&node.items),
-                Expr::Map(node) => pending.extend(&node.values),
-                _ => {}
-            }
-        }
-    }
 }
 
 /// `expr` without its filters, tests and slices.
@@ -199,14 +154,6 @@ fn bare<'a>(expr: &'a Expr<'a>) -> &'a Expr<'a> {
         Expr::Test(test) => bare(&test.expr),
         Expr::Slice(slice) => bare(&slice.expr),
         _ => expr,
-    }
-}
-
-fn name(expr: &Expr<'_>) -> Option<String> {
-    match expr {
-        Expr::Var(var) => Some(var.id.to_owned()),
-        Expr::GetAttr(attr) => Some(format!("{}.{}", name(&attr.expr)?, attr.name)),
-        _ => None,
     }
 }
 

@@ -4,8 +4,9 @@ use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Error, ErrorKind};
 
-/// Bounds how deep an expression can be. A long one in a real template has about two hundred.
-const MAX_TOKENS_PER_TAG: usize = 1000;
+/// Bounds how deep an expression can be, by its names, operators and brackets. A long one in
+/// a real template has about a hundred.
+const MAX_NESTING_TOKENS_PER_TAG: usize = 500;
 
 /// The parser recurses once for each open `if` and each of its `elif`s, and does not count the
 /// latter. This many fit a 2 MiB stack in any build. Real templates have up to about twenty.
@@ -25,9 +26,13 @@ pub(super) fn adapt(text: &str, syntax: &SyntaxConfig) -> Result<Adapted, Error>
     let mut branches: Vec<usize> = Vec::new();
     for token in tokenize(&text, false, syntax.clone()) {
         let (token, span) = token?;
-        let ends_tag = matches!(token, Token::BlockEnd | Token::VariableEnd);
-        tag_tokens = if ends_tag { 0 } else { tag_tokens + 1 };
-        if tag_tokens > MAX_TOKENS_PER_TAG {
+        match token {
+            Token::BlockEnd | Token::VariableEnd => tag_tokens = 0,
+            // A table of constants can be long without being deep.
+            Token::Str(_) | Token::String(_) | Token::Int(_) | Token::Comma | Token::Colon => {}
+            _ => tag_tokens += 1,
+        }
+        if tag_tokens > MAX_NESTING_TOKENS_PER_TAG {
             return Err(Error::new(ErrorKind::SyntaxError, "an expression is too long"));
         }
         match (&token, branches.last_mut()) {

@@ -40,6 +40,14 @@ fn a_clients_number_buys_neither_work_nor_memory() {
 }
 
 #[test]
+fn a_clients_text_is_not_split_into_millions_of_pieces() {
+    for method in ["split('\\n')", "splitlines()"] {
+        let template = format!("{{{{ messages[0].content.{method} | length }}}}");
+        assert_fails_on(&template, Body::saying("\n".repeat(1_100_000)), TOO_MUCH);
+    }
+}
+
+#[test]
 fn a_template_that_descends_into_a_clients_value_cannot_overflow_the_stack() {
     let deep = || with_argument("[".repeat(126) + &"]".repeat(126));
     let by_macro = "{% macro f(x) %}{% for y in x %}{{ f(y) }}{% endfor %}{% endmacro %}{{ f(v) }}";
@@ -54,11 +62,9 @@ fn a_template_that_descends_into_a_clients_value_cannot_overflow_the_stack() {
 #[test]
 fn a_template_too_deep_to_compile_is_an_error() {
     assert_fails(&format!("{{{{ {}1 }}}}", "1+".repeat(30_000)), "too long");
-    assert_eq!(
-        Body::saying("").text(&with(&format!("{{{{ {}1 }}}}", "-".repeat(990))), Vllm).unwrap(),
-        "1"
-    );
-    assert_fails(&format!("{{{{ {}1{} }}}}", "(".repeat(400), ")".repeat(400)), "recursion");
+    let longest = format!("{{{{ {}1 }}}}", "1~".repeat(499));
+    assert_eq!(Body::saying("").text(&with(&longest), Vllm).unwrap(), "1".repeat(500));
+    assert_fails(&format!("{{{{ {}1{} }}}}", "(".repeat(200), ")".repeat(200)), "recursion");
     assert_fails(&"{% for a in b %}".repeat(6000), "recursion");
     let branches =
         |count| format!("{{% if a %}}{}{{% else %}}b{{% endif %}}", "{% elif a %}".repeat(count));

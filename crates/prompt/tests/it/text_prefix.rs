@@ -22,7 +22,8 @@ fn view(kind: RequestKind, body: Value) -> View {
 fn conversations_share_hashes_as_far_as_they_share_messages() {
     let routes = [
         (RequestKind::Chat, "messages", "tools"),
-        (RequestKind::Other, "messages", "system"),
+        (RequestKind::Messages, "messages", "system"),
+        (RequestKind::Responses, "input", "instructions"),
         (RequestKind::Other, "input", "instructions"),
     ];
     for (kind, list, preamble) in routes {
@@ -87,4 +88,13 @@ fn what_cannot_be_parsed_is_hashed_as_it_is() {
     let raw = format!(r#"[{{"role":"user","content":"\ud800{}"}}]"#, prose(1, 640));
     assert_eq!(Body::saying("").with("messages", raw).view(&TextPrefix, VLLM).hashes().len(), 10);
     assert_eq!(view(RequestKind::Chat, json!({})).tokens(), 0);
+}
+
+#[test]
+fn the_billing_line_is_left_out_of_any_system_text() {
+    let of = |system: String| {
+        let messages = json!([{ "role": "system", "content": system }, turn(0)]);
+        view(RequestKind::Chat, json!({ "messages": messages }))
+    };
+    assert_eq!(of("x-anthropic-billing-header: cch=1;\nBe brief.".into()), of("Be brief.".into()));
 }

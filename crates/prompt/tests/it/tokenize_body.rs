@@ -99,3 +99,15 @@ fn what_one_call_cannot_answer_is_an_error() {
     let body = Body::new(RequestKind::Messages, &json!({ "messages": messages }));
     assert_eq!(body.lend(|request| tokenize_body(request, Vllm)), Err(PromptError::NoTemplate));
 }
+
+#[test]
+fn a_request_whose_rewriting_repeats_it_endlessly_is_refused() {
+    let pair =
+        [json!({ "type": "text", "text": "a" }), json!({ "type": "tool_reference", "name": "f" })];
+    let pieces: Vec<_> = pair.iter().cycle().take(1000).collect();
+    let result =
+        json!({ "type": "tool_result", "tool_use_id": "i".repeat(30_000), "content": pieces });
+    let messages = json!({ "messages": [{ "role": "user", "content": [result] }] });
+    let body = Body::new(RequestKind::Messages, &messages);
+    assert_eq!(ask(&body, Sglang).map(|body| body.len()), Err(PromptError::TooLong));
+}

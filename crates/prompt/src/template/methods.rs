@@ -4,7 +4,7 @@ use minijinja::value::{Kwargs, ValueKind, from_args};
 use minijinja::{Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 
-use super::operators::{self, ATTRIBUTE, ITEM};
+use super::operators::{self, ATTRIBUTE, ITEM, SLICED};
 use super::python::{self, is_space};
 
 /// A piece takes some fifty bytes however short it is, and the client chooses the text.
@@ -18,6 +18,7 @@ pub(super) fn call(
 ) -> Result<Value, Error> {
     match (value.kind(), name) {
         (_, ATTRIBUTE) => operators::attribute(value, from_args::<(&str,)>(args)?.0),
+        (_, SLICED) => operators::sliced(state, value),
         (_, ITEM) => operators::item(value, from_args::<(&str,)>(args)?.0),
         (ValueKind::String, "strip" | "lstrip" | "rstrip") => {
             let (chars,) = from_args(args)?;

@@ -11,6 +11,7 @@ pub(super) const CONCAT: &str = "jinja_concat";
 pub(super) const ADD: &str = "jinja_add";
 pub(super) const ITERABLE: &str = "jinja_iterable";
 pub(super) const ATTRIBUTE: &str = "jinja_attribute";
+pub(super) const SLICED: &str = "jinja_sliced";
 pub(super) const ITEM: &str = "jinja_item";
 
 /// The methods of a dict that Jinja2's sandbox lets a template see. JSON Schema has a key `items`.
@@ -38,9 +39,7 @@ fn add(state: &State, left: &Value, right: &Value) -> Result<Value, Error> {
         }
         (String, String) => concat(state, left, right).map(Value::from),
         (Seq | Iterable, Seq | Iterable) => {
-            let items: Vec<_> = left.try_iter()?.chain(right.try_iter()?).collect();
-            state.consume_fuel(items.len() as u64 / 4)?;
-            Ok(items.into())
+            paid_list(state, left.try_iter()?.chain(right.try_iter()?).collect())
         }
         (Number | Bool, Number | Bool) => {
             let integer = |value: &Value| match value.kind() {
@@ -55,6 +54,20 @@ fn add(state: &State, left: &Value, right: &Value) -> Result<Value, Error> {
         }
         _ => Err(Error::from(ErrorKind::InvalidOperation)),
     }
+}
+
+/// A slice of a list is a list. MiniJinja's is a lazy view, which takes linear time to index, and
+/// which nests deeper each time that a template slices a list it has built from a slice.
+pub(super) fn sliced(state: &State, slice: &Value) -> Result<Value, Error> {
+    if slice.kind() != ValueKind::Iterable {
+        return Ok(slice.clone());
+    }
+    paid_list(state, slice.try_iter()?.collect())
+}
+
+fn paid_list(state: &State, items: Vec<Value>) -> Result<Value, Error> {
+    state.consume_fuel(items.len() as u64 / 4)?;
+    Ok(items.into())
 }
 
 /// `value.key` finds a dict's method before its member.

@@ -10,7 +10,7 @@ use std::ops::Range;
 use minijinja::machinery::ast::{BinOp, BinOpKind, Expr, ForLoop, Stmt, UnaryOpKind};
 use minijinja::machinery::{Span, Token};
 
-use super::operators::{ADD, ATTRIBUTE, CONCAT, DICT_METHODS, ITEM, ITERABLE};
+use super::operators::{ADD, ATTRIBUTE, CONCAT, DICT_METHODS, ITEM, ITERABLE, SLICED};
 use super::walk::{self, name};
 
 /// `text` with its edits. `root` and `tokens` must come from that text.
@@ -25,13 +25,15 @@ pub(super) fn rewrite(text: &str, root: &Stmt<'_>, tokens: &[(Token<'_>, Span)])
         matches!(expr, Expr::Filter(filter) if ["safe", "escape", "e"].contains(&filter.name))
     });
 
-    for expr in &expressions {
+    // Inner expressions come first, so that an edit at the end of one lies inside the outer one's.
+    for expr in expressions.iter().rev() {
         match expr {
             Expr::BinOp(node) => match node.op {
                 BinOpKind::Concat => editor.operator(node, node.span(), CONCAT),
                 BinOpKind::Add if has_markup => editor.operator(node, node.span(), ADD),
                 _ => {}
             },
+            Expr::Slice(node) => editor.insert(node.span().end_offset, format!(".{SLICED}()")),
             Expr::GetAttr(node) if !is_namespace(&node.expr) => {
                 editor.lookup(node.span(), node.name, ATTRIBUTE);
             }

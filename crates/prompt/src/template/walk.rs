@@ -26,7 +26,8 @@ pub(super) fn statements<'a>(root: &'a Stmt<'a>) -> Vec<(&'a Stmt<'a>, Option<&'
     found
 }
 
-/// Each expression that `root` evaluates. The `a.b` of a call `a.b()` is not among them.
+/// Each expression that `root` evaluates, before those inside it. The `a.b` of a call `a.b()` is not
+/// among them.
 pub(super) fn expressions<'a>(root: &'a Stmt<'a>) -> Vec<&'a Expr<'a>> {
     let mut pending: Vec<&Expr<'_>> = Vec::new();
     for (statement, _) in statements(root) {

@@ -60,6 +60,14 @@ fn a_template_that_descends_into_a_clients_value_cannot_overflow_the_stack() {
 }
 
 #[test]
+fn a_list_that_is_sliced_for_each_message_does_not_nest() {
+    let template = "{% set ns = namespace(all=[0]) %}{% for m in messages %}\
+        {% set ns.all = ns.all[:-1] + [loop.index] %}{% endfor %}{{ 'n' ~ ns.all[0:] }}";
+    let body = Body::chat(&json!({ "messages": vec![json!({ "role": "tool" }); 20_000] }));
+    assert_eq!(body.text(&with(template), Vllm).unwrap(), "n[20000]");
+}
+
+#[test]
 fn a_template_too_deep_to_compile_is_an_error() {
     assert_fails(&format!("{{{{ {}1 }}}}", "1+".repeat(30_000)), "too long");
     let longest = format!("{{{{ {}1 }}}}", "1~".repeat(499));

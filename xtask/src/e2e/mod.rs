@@ -27,6 +27,7 @@ pub(crate) const ALL: &[Task] = &[
     ("restart", |workspace, arguments| rig(workspace, "restart", arguments)),
     ("bodies", |workspace, arguments| rig(workspace, "bodies", arguments)),
     ("soak", |workspace, arguments| rig(workspace, "soak", arguments)),
+    ("templates", templates),
     ("vllm", vllm),
     ("llamacpp", llamacpp),
     ("aiperf", aiperf),
@@ -78,6 +79,14 @@ fn metrics(workspace: &Workspace, arguments: &[&str]) -> Result<()> {
     tools::require("promtool", "Prometheus")?;
     let mut script = Tools::new(workspace)?.script("metrics.py")?;
     supervise(script.arg(warmlane(workspace)?).args(arguments))
+}
+
+/// Compares the rendering of public chat templates with Jinja2's.
+fn templates(workspace: &Workspace, arguments: &[&str]) -> Result<()> {
+    let tools = Tools::new(workspace)?;
+    let render = build(workspace, &["-p", "warmlane-prompt", "--example", "render"])?;
+    let mut script = tools.script("templates.py")?;
+    supervise(script.arg(render).arg(tools.template_packages()?).args(arguments))
 }
 
 /// Runs the named parts, or all three.

@@ -7,7 +7,6 @@ RENDER is the crate's `render` example. PACKAGES is a folder of wheels and sourc
 """
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -120,7 +120,10 @@ def conversations() -> dict[str, Json]:
     for name, schema in AWKWARD_SCHEMAS.items():
         parameters = {"type": "object", "properties": {name: schema}, "required": [name]}
         tool = {"name": "find", "description": "One.\n\nTwo.\n", "parameters": parameters}
-        chats[f"schema_{name}"] = {"messages": run, "tools": [{"type": "function", "function": tool}]}
+        chats[f"schema_{name}"] = {
+            "messages": run,
+            "tools": [{"type": "function", "function": tool}],
+        }
     return {name: chat for name, chat in chats.items() if not NOT_FOR_TEMPLATES & chat.keys()}
 
 
@@ -166,14 +169,15 @@ def difference(ours: Json, expected: str | Exception) -> str | None:
         return f"only the crate fails: {ours['error']}"
     if ours["text"] == expected:
         return None
-    start = max(0, len(os.path.commonprefix([ours["text"], expected])) - 30)
+    pairs = enumerate(zip_longest(ours["text"], expected))
+    start = max(0, next(place for place, (a, b) in pairs if a != b) - 30)
     return f"{ours['text'][start : start + 90]!r}, not {expected[start : start + 90]!r}"
 
 
 def rendered(template: jinja2.Template, context: Json) -> str | Exception:
     try:
         return template.render(context)
-    except Exception as error:
+    except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
         return error
 
 

@@ -7,7 +7,7 @@ use http::{HeaderMap, StatusCode};
 use serde_json::Value;
 use warmlane_host::{Cause, Failure, Fault};
 
-use crate::TransportError;
+use crate::transport::TransportError;
 
 const MAX_MESSAGE_CHARS: usize = 2000;
 
@@ -16,13 +16,13 @@ const MAX_MESSAGE_CHARS: usize = 2000;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Answer {
-    /// Its status, or the one that an error event at the head of a stream names.
+    /// The reply's status, or the one that an error event at the head of a stream names.
     pub status: StatusCode,
-    /// Its headers.
+    /// The reply's headers.
     pub headers: Box<HeaderMap>,
-    /// Its body.
+    /// The reply's body.
     pub body: Bytes,
-    /// Its message, unless it has none or the message holds what may be a worker's address.
+    /// The error's message, unless there is none or it holds what may be a worker's address.
     pub message: Option<String>,
 }
 
@@ -34,12 +34,24 @@ impl Answer {
         Self { status, headers: headers.into(), body, message }
     }
 
-    /// The status that an error event stands for.
-    pub(crate) fn status_in(event_data: &[u8]) -> StatusCode {
-        let code = error_field(event_data, "code").and_then(|code| code.as_u64());
-        let code =
-            code.and_then(|code| u16::try_from(code).ok()).filter(|c| (400..600).contains(c));
-        code.and_then(|code| code.try_into().ok()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+    /// The status that an error event stands for. Only chats and completions give it as a number.
+    pub(crate) fn status_in(error: &[u8]) -> StatusCode {
+        let code = error_field(error, "code");
+        let number = code.as_ref().and_then(Value::as_u64).filter(|code| (400..600).contains(code));
+        if let Some(status) = number.and_then(|code| StatusCode::from_u16(code as u16).ok()) {
+            return status;
+        }
+        let names = [code, error_field(error, "type")];
+        let named = names.iter().flatten().find_map(|name| status_named(name.as_str()?));
+        // SGLang calls every failed response a `server_error`, even one whose prompt is too long.
+        let message = error_field(error, "message");
+        let message = message.as_ref().and_then(Value::as_str).unwrap_or_default();
+        let is_too_long = message.contains("context length");
+        named.unwrap_or(if is_too_long {
+            StatusCode::BAD_REQUEST
+        } else {
+            StatusCode::INTERNAL_SERVER_ERROR
+        })
     }
 
     pub(crate) fn into_failure(self) -> Failure<Self> {
@@ -62,6 +74,22 @@ impl From<TransportError> for Failure<Answer> {
     fn from(error: TransportError) -> Self {
         Fault::from(error).into()
     }
+}
+
+/// The status of one of Anthropic's error types, or of one of the codes of a failed response.
+fn status_named(name: &str) -> Option<StatusCode> {
+    Some(match name {
+        "invalid_request_error" | "invalid_prompt" | "context_length_exceeded" => {
+            StatusCode::BAD_REQUEST
+        }
+        "authentication_error" => StatusCode::UNAUTHORIZED,
+        "permission_error" => StatusCode::FORBIDDEN,
+        "not_found_error" => StatusCode::NOT_FOUND,
+        "request_too_large" => StatusCode::PAYLOAD_TOO_LARGE,
+        "rate_limit_error" | "rate_limit_exceeded" => StatusCode::TOO_MANY_REQUESTS,
+        "overloaded_error" => StatusCode::SERVICE_UNAVAILABLE,
+        _ => return None,
+    })
 }
 
 /// vLLM and llama.cpp nest an error's fields under `error`; SGLang leaves them flat.

@@ -13,6 +13,7 @@ use warmlane_core::{EngineKind, Target};
 use warmlane_fleet::Address;
 use warmlane_host::{Backend, Cause, Failure, Fault, Handshake, Prefilled, Progress, Usage};
 
+use crate::endpoint::Sender;
 use crate::rewrite::Rewrite;
 use crate::{Answer, Call, Endpoint, Object, Reply, ReplyEdits, Ticket};
 
@@ -27,6 +28,7 @@ pub struct EnginesConfig {
     /// Ask every stream for its final usage, which self-diagnosis reads.
     pub final_usage: bool,
     /// How long a worker may stay silent on a request: before its reply, or within it.
+    #[doc(alias = "read_timeout")]
     pub patience: Duration,
 }
 
@@ -65,25 +67,38 @@ impl Engines {
         self.endpoints.write().remove(name);
     }
 
+    /// The worker called `name`.
+    pub fn get(&self, name: &str) -> Option<Arc<Endpoint>> {
+        self.endpoints.read().get(name).cloned()
+    }
+
     /// Sends `call` to `target` on the router's own account, and gives the usage of its reply.
+    ///
+    /// # Errors
+    /// If the worker is unknown, or the request or its reply fails.
+    #[doc(alias = "probe")]
     pub async fn trial(&self, call: &Call, target: &Target) -> Result<Usage, Failure<Answer>> {
-        read_to_end(self.forward(call, Rewrite::of(call), target, true).await?).await
+        read_to_end(self.forward(call, target, Sender::Router, |rewrite, _| rewrite).await?).await
     }
 
     fn endpoint(&self, target: &Target) -> Result<Arc<Endpoint>, Failure<Answer>> {
-        let endpoint = self.endpoints.read().get(target.worker()).cloned();
-        endpoint.ok_or_else(|| Failure::caused_by(Cause::Unreachable, "the worker was removed"))
+        let removed = || Failure::caused_by(Cause::Unreachable, "the worker was removed");
+        self.get(target.worker()).ok_or_else(removed)
     }
 
-    async fn forward(
+    /// Sends `call` with the changes that every request gets, and those that `more` makes for the
+    /// worker's kind of engine.
+    async fn forward<'a>(
         &self,
-        call: &Call,
-        rewrite: Rewrite<'_>,
+        call: &'a Call,
         target: &Target,
-        own_account: bool,
+        sender: Sender,
+        more: impl FnOnce(Rewrite<'a>, EngineKind) -> Rewrite<'a>,
     ) -> Result<Reply, Failure<Answer>> {
-        let (endpoint, patience) = (self.endpoint(target)?, self.config.patience);
-        endpoint.forward(call, rewrite.finish(), target.dp_rank(), own_account, patience).await
+        let endpoint = self.endpoint(target)?;
+        let engine = endpoint.dialect().engine;
+        let body = more(Rewrite::of(call, engine), engine).finish();
+        endpoint.forward(call, body, target.dp_rank(), sender, self.config.patience).await
     }
 }
 
@@ -106,13 +121,15 @@ impl Backend for Engines {
         target: &Target,
         ticket: Option<&Ticket>,
     ) -> Result<Reply, Failure<Answer>> {
-        let mut rewrite = Rewrite::of(call).with_ticket(ticket);
         let mut edits = ReplyEdits::default();
-        if self.config.running_usage || self.config.final_usage {
-            let engine = self.endpoint(target)?.dialect().engine;
-            edits = rewrite.ask_for_usage(engine, self.config.running_usage);
-        }
-        let mut reply = self.forward(call, rewrite, target, false).await?;
+        let sent = self.forward(call, target, Sender::Client, |rewrite, engine| {
+            let mut rewrite = rewrite.with_ticket(ticket).with_response_id(engine, target);
+            if self.config.running_usage || self.config.final_usage {
+                edits = rewrite.ask_for_usage(engine, self.config.running_usage);
+            }
+            rewrite
+        });
+        let mut reply = sent.await?;
         reply.edits = ReplyEdits { cache_figure: reply.edits.cache_figure, ..edits };
         Ok(reply)
     }
@@ -133,14 +150,17 @@ impl Backend for Engines {
         target: &Target,
         ticket: Option<&Ticket>,
     ) -> Result<Prefilled<Ticket>, Failure<Answer>> {
-        let rewrite = match ticket {
-            Some(_) => Rewrite::of(call).with_ticket(ticket),
-            None => Rewrite::of(call).for_remote_decode(),
-        };
-        let reply = self.forward(call, rewrite, target, false).await?;
-        let handed_on = reply.whole_body().filter(|_| ticket.is_none()).and_then(|body| {
-            Ticket::from_prefill_reply(&Object::parse(str::from_utf8(body).ok()?).ok()?)
+        let sent = self.forward(call, target, Sender::Client, |rewrite, _| match ticket {
+            Some(_) => rewrite.with_ticket(ticket),
+            None => rewrite.for_remote_decode(),
         });
+        let reply = sent.await?;
+        let mut handed_on = None;
+        if ticket.is_none() {
+            handed_on = reply.whole_body().and_then(|body| {
+                Ticket::from_prefill_reply(&Object::parse(str::from_utf8(body).ok()?).ok()?)
+            });
+        }
         Ok(Prefilled::new(handed_on, read_to_end(reply).await?))
     }
 
@@ -150,8 +170,10 @@ impl Backend for Engines {
         target: &Target,
         ticket: &Ticket,
     ) -> Result<(), Failure<Answer>> {
-        let rewrite = Rewrite::of(call).with_ticket(Some(ticket)).for_one_token();
-        read_to_end(self.forward(call, rewrite, target, true).await?).await.map(drop)
+        let sent = self.forward(call, target, Sender::Router, |rewrite, _| {
+            rewrite.with_ticket(Some(ticket)).for_one_token()
+        });
+        read_to_end(sent.await?).await.map(drop)
     }
 
     fn serves_alone(&self, target: &Target) -> bool {

@@ -5,76 +5,107 @@ use std::fmt;
 
 use bytes::Bytes;
 use bytestring::ByteString;
+use http::Method;
 use http::header::{self, HeaderMap, HeaderName};
 use serde::de::IgnoredAny;
 
-use crate::{JsonError, Object};
+use crate::api::Api;
+use crate::form::Form;
+use crate::json::{JsonError, Object};
 
-/// An inference route that is forwarded to workers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Api {
-    /// OpenAI's chat completions.
-    Chat,
-    /// OpenAI's text completions.
-    Completions,
-    /// OpenAI's responses.
-    Responses,
-    /// Anthropic's messages.
-    Messages,
-    /// OpenAI's embeddings.
-    Embeddings,
-}
-
-impl Api {
-    /// Every forwarded route.
-    pub const ALL: &[Self] =
-        &[Self::Chat, Self::Completions, Self::Responses, Self::Messages, Self::Embeddings];
-
-    /// Its path.
-    pub const fn path(self) -> &'static str {
-        match self {
-            Self::Chat => "/v1/chat/completions",
-            Self::Completions => "/v1/completions",
-            Self::Responses => "/v1/responses",
-            Self::Messages => "/v1/messages",
-            Self::Embeddings => "/v1/embeddings",
-        }
-    }
-
-    /// Whether its replies are made of `choices`. Only these routes take usage options and the
-    /// prefill and decode handshakes.
-    pub const fn has_choices(self) -> bool {
-        matches!(self, Self::Chat | Self::Completions)
-    }
-}
+/// The router's own headers, and those with which SGLang lets a caller set transfer fields.
+const RESERVED_PREFIXES: [&str; 2] = ["x-warmlane-", "x-override-"];
 
 /// A request to forward.
+#[doc(alias = "Request")]
 pub struct Call {
     api: Api,
+    pub(crate) method: Method,
+    /// The path of an [`Api::Other`].
+    path: Option<Box<str>>,
     pub(crate) query: Option<String>,
     pub(crate) headers: HeaderMap,
+    /// The JSON body. For any other kind of body, this holds the model that it names, if any.
     pub(crate) body: Object<ByteString>,
+    pub(crate) encoding: Encoding,
+    /// The name to send in place of the client's `model`.
+    pub(crate) model: Option<Box<str>>,
+    body_len: usize,
     streamed: bool,
     _kept: Option<Box<dyn Any + Send + Sync>>,
 }
 
+/// What kind of body a request came with.
+pub(crate) enum Encoding {
+    Json,
+    Form(Form),
+    Empty,
+}
+
 impl Call {
     /// A request to `api`. Of `headers`, those that concern only the client's own connection or
-    /// the router are left out.
+    /// the router are left out, and so are those that would stand in for transfer fields.
+    ///
+    /// # Errors
+    /// If `body` is not a JSON object within the router's bounds.
     pub fn new(api: Api, mut headers: HeaderMap, body: Bytes) -> Result<Self, JsonError> {
         let body = Object::parse(ByteString::try_from(body).map_err(|_| JsonError::Encoding)?)?;
         remove_hop_headers(&mut headers);
-        let ours = |name: &&HeaderName| name.as_str().starts_with("x-warmlane-");
-        for name in headers.keys().filter(ours).cloned().collect::<Vec<_>>() {
+        let is_reserved = |name: &&HeaderName| {
+            RESERVED_PREFIXES.iter().any(|prefix| name.as_str().starts_with(prefix))
+        };
+        for name in headers.keys().filter(is_reserved).cloned().collect::<Vec<_>>() {
             headers.remove(name);
         }
         // Replies are read on their way through, so they must not come compressed.
         for name in [header::HOST, header::EXPECT, header::ACCEPT_ENCODING, DP_RANK] {
             headers.remove(name);
         }
-        let streamed = body.get("stream").is_some_and(is_truthy);
-        Ok(Self { api, query: None, headers, body, streamed, _kept: None })
+        Ok(Self {
+            api,
+            method: Method::POST,
+            path: None,
+            query: None,
+            headers,
+            body_len: body.text().len(),
+            streamed: body.get("stream").is_some_and(is_truthy),
+            body,
+            encoding: Encoding::Json,
+            model: None,
+            _kept: None,
+        })
+    }
+
+    /// A request to any other `path` of an engine. Its body may also be a multipart form, or empty.
+    /// The caller must have checked that clients may reach that path.
+    ///
+    /// # Errors
+    /// If `body` is none of these. A body that the router cannot read could hide transfer fields.
+    pub fn to_route(
+        method: Method,
+        path: &str,
+        headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<Self, JsonError> {
+        let body_len = body.len();
+        let (encoding, json) = match Form::boundary(&headers) {
+            _ if body.is_empty() => (Encoding::Empty, Bytes::from_static(b"{}")),
+            Some(boundary) => {
+                let form = Form::parse(boundary, body)?;
+                let json = serde_json::json!({"model": form.model()}).to_string();
+                (Encoding::Form(form), json.into())
+            }
+            None => (Encoding::Json, body),
+        };
+        let call = Self::new(Api::Other, headers, json)?;
+        Ok(Self { method, path: Some(path.into()), encoding, body_len, ..call })
+    }
+
+    /// Sends `model` in place of the name that the client gave.
+    #[must_use]
+    pub fn with_model(mut self, model: &str) -> Self {
+        self.model = Some(model.into());
+        self
     }
 
     /// Forwards the URL's query too.
@@ -85,28 +116,39 @@ impl Call {
     }
 
     /// Keeps `claim` for as long as the body is held, such as a share of a memory budget.
+    #[doc(alias = "with_guard")]
     #[must_use]
     pub fn holding(mut self, claim: impl Any + Send + Sync) -> Self {
         self._kept = Some(Box::new(claim));
         self
     }
 
-    /// Its route.
+    /// The API that was called.
     pub fn api(&self) -> Api {
         self.api
     }
 
-    /// Its body.
+    /// The path that was called.
+    pub fn path(&self) -> &str {
+        self.path.as_deref().unwrap_or(self.api.path())
+    }
+
+    /// The JSON body, as the client sent it. Of a form, this holds only `model`.
     pub fn body(&self) -> &Object<impl AsRef<str> + use<>> {
         &self.body
     }
 
-    /// Whether it asks for a stream.
+    /// The size of the body as it came, in bytes.
+    pub fn body_len(&self) -> usize {
+        self.body_len
+    }
+
+    /// Whether the client asks for a stream.
     pub fn streamed(&self) -> bool {
         self.streamed
     }
 
-    /// Whether it makes one sequence, rather than several choices or a batch of prompts.
+    /// Whether the request makes one sequence, rather than several choices or a batch of prompts.
     pub fn is_one_sequence(&self) -> bool {
         let is_list = |json: &&str| {
             json.strip_prefix('[')
@@ -116,6 +158,11 @@ impl Call {
             self.body.get("prompt").filter(is_list).map(serde_json::from_str::<Vec<IgnoredAny>>);
         self.body.read("n").unwrap_or(1) <= 1
             && batch.and_then(Result::ok).is_none_or(|all| all.len() <= 1)
+    }
+
+    /// Whether the request is for a response that the engine goes on with after it has answered.
+    pub fn is_background(&self) -> bool {
+        self.api == Api::Responses && self.body.get("background").is_some_and(is_truthy)
     }
 
     /// Whether the engine will pass over blocks that the index shows: it must compute every token
@@ -137,7 +184,8 @@ pub(crate) const DP_RANK: HeaderName = HeaderName::from_static("x-data-parallel-
 
 /// The Python engines also take these spellings for `true`.
 pub(crate) fn is_truthy(json: &str) -> bool {
-    matches!(json, "true" | "1" | "\"true\"" | "\"True\"")
+    let word = json.trim_matches('"');
+    ["true", "1", "yes", "on", "t", "y"].iter().any(|one| word.eq_ignore_ascii_case(one))
 }
 
 /// Removes the headers that describe one connection, and so end at a proxy.

@@ -9,18 +9,23 @@ use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use http::{Method, StatusCode, Uri};
 use parking_lot::{Mutex, RwLock};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::Instant;
 use warmlane_core::EngineKind;
 use warmlane_fleet::{Address, Cause, Facts, Fault, Signal};
-use warmlane_host::{Failure, FailureKind};
+use warmlane_host::{Failure, Usage};
 
-use crate::call::DP_RANK;
-use crate::stream::CacheFigure;
-use crate::transport::{HUNG_AFTER, Origin, Outgoing};
-use crate::{Answer, Call, DiscoveryError, Reply, TransportError};
+use crate::DiscoveryError;
+use crate::answer::Answer;
+use crate::api::Api;
+use crate::call::{Call, DP_RANK, Encoding};
+use crate::reply::Reply;
+use crate::stored::ResponseId;
+use crate::stream::{CacheFigure, Payload, ReplyEdits};
+use crate::tokenize::TokenizeLimit;
+use crate::transport::{Dialer, HUNG_AFTER, Origin, Outgoing, TransportError};
 
+const JSON: &str = "application/json";
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// SGLang's health check generates a token, and so waits its turn behind real requests.
 const SGLANG_PROBE_TIMEOUT: Duration = Duration::from_secs(25);
@@ -35,12 +40,20 @@ pub struct Endpoint {
     origin: Arc<Origin>,
     authorization: Option<HeaderValue>,
     dialect: RwLock<Dialect>,
-    /// When its probes began to fail, and how many have.
+    /// When the worker's probes began to fail, and how many have.
     failing: Mutex<Option<(Instant, u64)>>,
-    /// It refused the router's key when last asked.
+    /// The worker refused the router's key when last asked.
     pub(crate) locked_out: AtomicBool,
-    /// It reports cached tokens only on a hit.
+    /// The engine reports cached tokens only on a hit.
     pub(crate) omits_misses: AtomicBool,
+    pub(crate) tokenizing: TokenizeLimit,
+}
+
+/// On whose account a request is sent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sender {
+    Client,
+    Router,
 }
 
 /// What discovery found that sending depends on.
@@ -61,7 +74,7 @@ impl Endpoint {
             first_rank: 0,
             bootstrap_port: SGLANG_BOOTSTRAP_PORT,
         };
-        let origin = Origin::new(address.tls(), address.host(), address.port());
+        let origin = Origin::new(Dialer::new(address.tls(), address.host(), address.port()));
         Self {
             address,
             origin,
@@ -70,6 +83,7 @@ impl Endpoint {
             failing: Mutex::default(),
             locked_out: false.into(),
             omits_misses: false.into(),
+            tokenizing: TokenizeLimit::default(),
         }
     }
 
@@ -127,26 +141,6 @@ impl Endpoint {
         }
     }
 
-    /// The token ids that the engine makes of a chat, where it has a route that tells.
-    pub async fn tokenize_chat(&self, model: &str, messages: &Value) -> Option<Vec<u32>> {
-        #[derive(Deserialize)]
-        struct Tokens {
-            tokens: Vec<u32>,
-        }
-        let chat = json!({"model": model, "messages": messages});
-        let request = match self.dialect().engine {
-            EngineKind::Vllm => chat,
-            EngineKind::LlamaCpp => {
-                let rendered: Value =
-                    self.ask_json("/apply-template", Some(&chat)).await.ok()??;
-                json!({"content": rendered.get("prompt")?, "add_special": true})
-            }
-            _ => return None,
-        };
-        let Tokens { tokens } = self.ask_json("/tokenize", Some(&request)).await.ok()??;
-        Some(tokens)
-    }
-
     pub(crate) fn address(&self) -> &Address {
         &self.address
     }
@@ -177,31 +171,41 @@ impl Endpoint {
         call: &Call,
         body: Bytes,
         dp_rank: u32,
-        own_account: bool,
+        sender: Sender,
         read_timeout: Duration,
     ) -> Result<Reply, Failure<Answer>> {
         let path = match (self.address.prefix(), &call.query) {
-            ("", None) => Ok(Uri::from_static(call.api().path())),
-            (_, None) => self.uri(call.api().path()),
-            (_, Some(query)) => self.uri(&format!("{}?{query}", call.api().path())),
+            ("", None) if call.api() != Api::Other => Ok(Uri::from_static(call.api().path())),
+            (_, None) => self.uri(call.path()),
+            (_, Some(query)) => self.uri(&format!("{}?{query}", call.path())),
         };
-        let path = path.map_err(|error| Failure::new(FailureKind::Invalid, error.to_string()))?;
+        let path =
+            path.map_err(|error| Failure::caused_by(Cause::ClientError, error.to_string()))?;
         let Dialect { ranks, first_rank, .. } = self.dialect();
         let local_rank = (ranks > 1).then(|| dp_rank.saturating_sub(first_rank));
         let headers = || {
-            let mut headers = self.completed(call.headers.clone(), own_account);
-            // The body is known to be JSON, whatever the client called it.
+            let mut headers = self.completed(call.headers.clone(), sender);
+            // The engine is told what the router took the body for, whatever the client called it.
             let declared = headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
-            if !declared.is_some_and(|kind| kind.starts_with(b"application/json")) {
-                headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            let content_type = match &call.encoding {
+                Encoding::Form(form) => form.content_type(),
+                Encoding::Json
+                    if !declared.is_some_and(|kind| kind.starts_with(JSON.as_bytes())) =>
+                {
+                    Some(HeaderValue::from_static(JSON))
+                }
+                Encoding::Json | Encoding::Empty => None,
+            };
+            if let Some(value) = content_type {
+                headers.insert(CONTENT_TYPE, value);
             }
             headers.extend(local_rank.map(|rank| (DP_RANK, HeaderValue::from(rank))));
             headers
         };
-        let outgoing =
-            Outgoing { method: Method::POST, path, headers: &headers, body, read_timeout };
+        let method = call.method.clone();
+        let outgoing = Outgoing { method, path, headers: &headers, body, read_timeout };
         let (head, exchange) = self.origin.send(outgoing).await?;
-        let mut reply = Reply::begin(call.api(), head, exchange, self.address.host()).await?;
+        let mut reply = Reply::begin(call, head, exchange, self.address.host()).await?;
         reply.edits.cache_figure = if call.bypasses_cache() {
             CacheFigure::Meaningless
         } else if self.omits_misses.load(Ordering::Relaxed) {
@@ -212,23 +216,23 @@ impl Endpoint {
         Ok(reply)
     }
 
-    /// Asks on the router's own account: a POST if there is a `body`, or else a GET.
+    /// Asks on the router's own account: a POST if there is a JSON `body`, or else a GET.
     pub(crate) async fn ask(
         &self,
         path: &str,
-        body: Option<&Value>,
+        body: Option<Bytes>,
     ) -> Result<(StatusCode, Bytes), TransportError> {
         let is_sglang = self.dialect().engine == EngineKind::Sglang;
         let read_timeout = if is_sglang { SGLANG_PROBE_TIMEOUT } else { PROBE_TIMEOUT };
         let headers = || {
-            let json = body.map(|_| (CONTENT_TYPE, HeaderValue::from_static("application/json")));
-            self.completed(json.into_iter().collect(), true)
+            let json = body.is_some().then(|| (CONTENT_TYPE, HeaderValue::from_static(JSON)));
+            self.completed(json.into_iter().collect(), Sender::Router)
         };
         let outgoing = Outgoing {
             method: if body.is_some() { Method::POST } else { Method::GET },
             path: self.uri(path).map_err(|error| TransportError::Broken(error.to_string()))?,
             headers: &headers,
-            body: body.map(Value::to_string).unwrap_or_default().into(),
+            body: body.clone().unwrap_or_default(),
             read_timeout,
         };
         let whole_exchange = async {
@@ -240,13 +244,30 @@ impl Endpoint {
         timed.unwrap_or(Err(TransportError::TimedOut(limit)))
     }
 
+    /// The tokens that the stored response `id` comes to, prompt and output together, or `None` if
+    /// this engine does not have it. A response that is still running gives 0.
+    ///
+    /// # Errors
+    /// If the engine does not answer, or answers with an error of its own.
+    pub async fn stored_tokens(&self, id: &ResponseId) -> Result<Option<u32>, Fault> {
+        let path = format!("{}/{}", Api::Responses.path(), id.as_str());
+        let (status, body) = self.ask(&path, None).await?;
+        if status.is_server_error() {
+            return Err(Fault::new(Cause::ServerError, format!("the engine answered {status}")));
+        }
+        let usage = Payload::parse(&body).map(|reply| reply.usage(ReplyEdits::default()));
+        let Usage { prompt_tokens, output_tokens, .. } = usage.unwrap_or_default();
+        let tokens = prompt_tokens.unwrap_or(0).saturating_add(output_tokens.unwrap_or(0));
+        Ok(status.is_success().then_some(tokens))
+    }
+
     /// Like [`ask`](Self::ask), with `None` for a route that is absent or gives something else.
     pub(crate) async fn ask_json<T: serde::de::DeserializeOwned>(
         &self,
         path: &str,
         body: Option<&Value>,
     ) -> Result<Option<T>, TransportError> {
-        let (status, reply) = self.ask(path, body).await?;
+        let (status, reply) = self.ask(path, body.map(|json| json.to_string().into())).await?;
         if matches!(status.as_u16(), 502..=504) {
             // Taking this for an absent route would lose the engine's events for good.
             return Err(TransportError::Broken(format!("{path} answered {status}")));
@@ -258,11 +279,11 @@ impl Endpoint {
         format!("{}{path}", self.address.prefix()).parse()
     }
 
-    fn completed(&self, mut headers: HeaderMap, own_account: bool) -> HeaderMap {
+    fn completed(&self, mut headers: HeaderMap, sender: Sender) -> HeaderMap {
         if let Some(authorization) = &self.authorization {
             headers.insert(AUTHORIZATION, authorization.clone());
         }
-        if own_account {
+        if sender == Sender::Router {
             headers.insert("x-warmlane-probe", HeaderValue::from_static("1"));
         }
         headers

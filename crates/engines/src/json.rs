@@ -12,25 +12,29 @@ use serde_json::value::RawValue;
 const MAX_DEPTH: usize = 128;
 const MAX_FIELDS: usize = 1024;
 
-/// Why a text is not a JSON object that the router accepts.
+/// Why a body is not one that the router accepts.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum JsonError {
-    /// It is not UTF-8.
+    /// The body is not UTF-8.
     #[error("it is not UTF-8")]
     Encoding,
-    /// It is some other value, or empty.
+    /// The body is some other JSON value, or empty.
     #[error("it is not a JSON object")]
     NotAnObject,
-    /// It nests too deeply.
+    /// The body nests too deeply.
     #[error("it is nested more than {MAX_DEPTH} levels deep")]
     TooDeep,
-    /// It is malformed, or has over 1,024 top-level fields.
+    /// The body is malformed, or has over 1,024 top-level fields.
     #[error("it is not valid JSON: {0}")]
     Syntax(String),
+    /// The body is declared as a multipart form, and is not a plain one.
+    #[error("it is not a valid multipart form: {0}")]
+    Form(&'static str),
 }
 
 /// A valid JSON object's text, and where each of its fields lies.
+#[doc(alias = "RawObject")]
 #[derive(Clone, Debug)]
 pub struct Object<T> {
     text: T,
@@ -47,7 +51,11 @@ struct Field {
 }
 
 impl<T: AsRef<str>> Object<T> {
-    /// Checks all of `text` and notes its top-level fields.
+    /// Checks all of `text` and notes its top-level fields. `NaN`, `Infinity` and `-Infinity` pass as
+    /// numbers, since Python writes them and the engines read them.
+    ///
+    /// # Errors
+    /// If `text` is not one JSON object, nests over 128 deep, or has over 1,024 top-level fields.
     pub fn parse(text: T) -> Result<Self, JsonError> {
         let whole = text.as_ref();
         // Python's parser skips a byte-order mark, so engines accept one.
@@ -58,9 +66,11 @@ impl<T: AsRef<str>> Object<T> {
         if nests_too_deeply(json.as_bytes()) {
             return Err(JsonError::TooDeep);
         }
-        let mut reader = serde_json::Deserializer::from_str(json);
-        let fields = reader.deserialize_map(FieldFinder(whole));
-        match fields.and_then(|fields| reader.end().map(|()| fields)) {
+        let found = find_fields(whole).or_else(|error| match with_finite_numbers(whole) {
+            Some(standard) => find_fields(&standard),
+            None => Err(error),
+        });
+        match found {
             Ok(fields) => Ok(Self { text, fields }),
             Err(error) => Err(JsonError::Syntax(error.to_string())),
         }
@@ -158,6 +168,33 @@ impl Edits {
     fn find(&self, key: &str) -> Option<&Option<Cow<'static, str>>> {
         self.0.iter().find(|(held, _)| *held == key).map(|(_, value)| value)
     }
+}
+
+fn find_fields(whole: &str) -> serde_json::Result<Vec<Field>> {
+    let json = whole.strip_prefix('\u{feff}').unwrap_or(whole);
+    let mut reader = serde_json::Deserializer::from_str(json);
+    let fields = reader.deserialize_map(FieldFinder(whole))?;
+    reader.end().map(|()| fields)
+}
+
+/// `json` with Python's words for numbers replaced by digits, if it has any. Every byte keeps its
+/// place, so the fields of the copy lie where the original's do.
+fn with_finite_numbers(json: &str) -> Option<String> {
+    let (bytes, mut at, mut standard) = (json.as_bytes(), 0, None);
+    while let Some(found) = bytes.get(at..).and_then(|rest| memchr::memchr3(b'"', b'N', b'I', rest))
+    {
+        at += found;
+        if bytes[at] == b'"' {
+            at = end_of_string(bytes, at + 1);
+            continue;
+        }
+        let words = [("NaN", "1e0"), ("Infinity", "1e000000")];
+        let (word, digits) = words.into_iter().find(|(word, _)| json[at..].starts_with(word))?;
+        standard.get_or_insert_with(|| bytes.to_vec())[at..][..word.len()]
+            .copy_from_slice(digits.as_bytes());
+        at += word.len();
+    }
+    String::from_utf8(standard?).ok()
 }
 
 /// Finds the fields of the text that it holds.

@@ -16,26 +16,32 @@
 //! ```
 
 mod answer;
+mod api;
 mod backend;
 mod call;
 mod discovery;
 mod endpoint;
 mod fetch;
+mod form;
 mod json;
 mod reply;
 mod rewrite;
+mod stored;
 mod stream;
+mod tokenize;
 mod transport;
 
 pub use answer::Answer;
+pub use api::Api;
 pub use backend::{Engines, EnginesConfig};
-pub use call::{Api, Call};
+pub use call::Call;
 pub use discovery::DiscoveryError;
 pub use endpoint::Endpoint;
 pub use fetch::{FetchError, fetch};
 pub use json::{Edits, JsonError, Object};
 pub use reply::{Reply, ReplyBody};
 pub use rewrite::Ticket;
+pub use stored::ResponseId;
 pub use stream::{ReplyEdits, StreamParser};
 pub use transport::TransportError;
 pub use {bytes, http, warmlane_core, warmlane_fleet, warmlane_host};

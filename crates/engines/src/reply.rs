@@ -5,16 +5,22 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Bytes, BytesMut};
-use http::header::{CONTENT_TYPE, DATE, HeaderValue, SERVER};
+use http::header::{
+    ACCESS_CONTROL_ALLOW_ORIGIN, CONTENT_TYPE, DATE, HeaderName, HeaderValue, SERVER,
+};
 use http::response::Parts;
 use http::{Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
-use warmlane_host::{Failure, FailureKind, Progress};
+use warmlane_host::{Cause, Failure, Fault, Progress};
 
-use crate::call::remove_hop_headers;
-use crate::stream::{Framer, MAX_EVENT_BYTES, Payload, credit, data_of, events};
-use crate::transport::Exchange;
-use crate::{Answer, Api, Object, ReplyEdits, StreamParser, TransportError};
+use crate::answer::Answer;
+use crate::api::Api;
+use crate::call::{Call, remove_hop_headers};
+use crate::json::Object;
+use crate::stream::{
+    Framer, MAX_EVENT_BYTES, Payload, ReplyEdits, StreamParser, credit, data_of, events,
+};
+use crate::transport::{Exchange, TransportError};
 
 /// A reply that is not a stream is held whole up to this size, so that its usage can be read and a
 /// break in it can be retried. The rest of a larger one is relayed unread.
@@ -35,7 +41,7 @@ pub struct Reply {
 impl Reply {
     /// Reads as far as it takes to know that the engine took the request.
     pub(crate) async fn begin(
-        api: Api,
+        call: &Call,
         mut head: Parts,
         mut exchange: Exchange,
         host: &str,
@@ -43,6 +49,13 @@ impl Reply {
         remove_hop_headers(&mut head.headers);
         head.headers.remove(SERVER);
         head.headers.remove(DATE);
+        // Which pages may read a reply is the router's to say. Engines allow all by default.
+        if head.headers.contains_key(ACCESS_CONTROL_ALLOW_ORIGIN) {
+            let is_cors = |name: &&HeaderName| name.as_str().starts_with("access-control-");
+            for name in head.headers.keys().filter(is_cors).cloned().collect::<Vec<_>>() {
+                head.headers.remove(name);
+            }
+        }
         if !head.status.is_success() {
             let body = exchange.read_some(MAX_ERROR_BYTES).await.unwrap_or_default().0;
             return Err(Answer::new(head.status, head.headers, body, host).into_failure());
@@ -50,7 +63,7 @@ impl Reply {
         let content_type = head.headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
         let is_stream = content_type.is_some_and(|kind| kind.starts_with(b"text/event-stream"));
         let (first, ended) = if is_stream {
-            let (first, error) = first_event(&mut exchange).await?;
+            let (first, error) = first_event(&mut exchange, call).await?;
             if let Some(error) = error {
                 head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
                 let status = Answer::status_in(&error);
@@ -61,15 +74,15 @@ impl Reply {
             exchange.read_some(MAX_HELD_BYTES).await?
         };
         let rest = (!ended).then_some(exchange);
-        Ok(Self { api, head, first, rest, is_stream, edits: ReplyEdits::default() })
+        Ok(Self { api: call.api(), head, first, rest, is_stream, edits: ReplyEdits::default() })
     }
 
-    /// Its status.
+    /// The reply's status.
     pub fn status(&self) -> StatusCode {
         self.head.status
     }
 
-    /// Its body, if it is not a stream and is held whole.
+    /// The body, if it is not a stream and is held whole.
     pub(crate) fn whole_body(&self) -> Option<&Bytes> {
         self.rest.is_none().then_some(&self.first)
     }
@@ -82,7 +95,8 @@ impl Reply {
         }
         let parser = is_stream.then(|| StreamParser::new(api, edits));
         let mut response = Response::new(ReplyBody { first: Some(first), rest, parser, progress });
-        (*response.status_mut(), *response.headers_mut()) = (head.status, head.headers);
+        *response.status_mut() = head.status;
+        *response.headers_mut() = head.headers;
         response
     }
 }
@@ -93,8 +107,17 @@ impl fmt::Debug for Reply {
     }
 }
 
-/// Reads up to the first event with data. Gives all that was read, and that data if it is an error.
-async fn first_event(exchange: &mut Exchange) -> Result<(Bytes, Option<Bytes>), Failure<Answer>> {
+/// Reads up to the first event which shows how the engine took `call`. Gives all that was read, and
+/// the error that the event holds, if it is one.
+///
+/// Streams of messages and responses open before the engine has accepted the request, so their
+/// opening events are held back, and a failure after them can still move to another worker. A
+/// background response is the exception: its client needs the id at once, and it is stored already.
+async fn first_event(
+    exchange: &mut Exchange,
+    call: &Call,
+) -> Result<(Bytes, Option<Bytes>), Failure<Answer>> {
+    let holds_preamble = call.api().generates() && !call.is_background();
     let (mut framer, mut earlier) = (Framer::default(), BytesMut::new());
     while earlier.len() <= MAX_EVENT_BYTES {
         let piece = exchange.data().await?;
@@ -102,17 +125,28 @@ async fn first_event(exchange: &mut Exchange) -> Result<(Bytes, Option<Bytes>), 
             Some(piece) => framer.push(piece.clone()),
             None => [&framer.take_rest()[..], b"\n\n"].concat().into(),
         };
-        let data = events(&whole).find_map(|event| Some(data_of(&whole[event])?.0));
-        match (data, piece) {
-            (Some(data), _) if Payload::parse(&data).is_some_and(|first| first.is_error()) => {
-                return Ok((Bytes::new(), Some(data.into_owned().into())));
+        let mut has_begun = false;
+        for (data, _) in events(&whole).filter_map(|event| data_of(&whole[event])) {
+            match Payload::parse(&data) {
+                Some(payload) if payload.is_error() => {
+                    return Ok((Bytes::new(), Some(payload.error_body(&data).into())));
+                }
+                Some(payload) if holds_preamble && payload.is_preamble() => {}
+                _ => {
+                    has_begun = true;
+                    break;
+                }
             }
-            (Some(_), Some(piece)) if earlier.is_empty() => return Ok((piece, None)),
-            (Some(_), Some(piece)) => return Ok(([&earlier[..], &piece].concat().into(), None)),
-            (None, Some(piece)) => earlier.extend_from_slice(&piece),
-            (_, None) => {
-                return Err(Failure::new(FailureKind::Faulted, "the stream ended with no event"));
+        }
+        match piece {
+            Some(piece) if has_begun && earlier.is_empty() => return Ok((piece, None)),
+            Some(piece) => earlier.extend_from_slice(&piece),
+            None => {
+                return Err(Failure::caused_by(Cause::Broken, "the stream ended with no event"));
             }
+        }
+        if has_begun {
+            return Ok((earlier.freeze(), None));
         }
     }
     Err(TransportError::TooLarge(MAX_EVENT_BYTES).into())
@@ -120,9 +154,9 @@ async fn first_event(exchange: &mut Exchange) -> Result<(Bytes, Option<Bytes>), 
 
 /// Reports a whole reply's usage and its end, and gives the body to send.
 fn report_whole(body: Bytes, edits: ReplyEdits, progress: &mut impl Progress) -> Bytes {
-    let credited = edits.cached_tokens.and_then(|_| {
+    let credited = edits.cached_tokens.and_then(|cached| {
         let reply = Object::parse(str::from_utf8(&body).ok()?).ok()?;
-        Some(Bytes::from(reply.edited(&credit(&reply, edits.cached_tokens))))
+        Some(Bytes::from(reply.edited(&credit(&reply, cached))))
     });
     let body = credited.unwrap_or(body);
     if let Some(payload) = Payload::parse(&body) {
@@ -149,19 +183,21 @@ impl<P: Progress> ReplyBody<P> {
         let progress = &mut self.progress;
         let Some(parser) = &mut self.parser else {
             match &read {
-                Ok(Some(_)) => {}
+                Ok(Some(piece)) => return Ok(piece.clone()),
                 Ok(None) => progress.complete(),
-                Err(error) => progress.fail(&error.to_string()),
+                Err(error) => progress.faulted(Fault::new(error.cause(), error.to_string())),
             }
-            self.rest.take_if(|_| !matches!(read, Ok(Some(_))));
+            self.rest = None;
             return read.map(Option::unwrap_or_default);
         };
         let relayed = match read {
             Ok(Some(piece)) => parser.push(piece, progress),
             Ok(None) => parser.finish(progress),
-            Err(error) => parser.abort(&error.to_string(), progress),
+            Err(error) => parser.abort_with(error.into(), progress),
         };
-        self.rest.take_if(|_| parser.is_cut());
+        if parser.is_cut() {
+            self.rest = None;
+        }
         Ok(relayed)
     }
 }

@@ -3,10 +3,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use warmlane_core::EngineKind;
+use serde_json::value::RawValue;
+use warmlane_core::{EngineKind, Target};
 
-use crate::call::is_truthy;
-use crate::{Api, Call, Edits, ReplyEdits};
+use crate::api::Api;
+use crate::call::{Call, Encoding, is_truthy};
+use crate::json::{Edits, Object};
+use crate::stored::ResponseId;
+use crate::stream::ReplyEdits;
 
 const KV_TRANSFER: &str = "kv_transfer_params";
 
@@ -24,7 +28,11 @@ const TRANSFER_FIELDS: [&str; 6] = [
 /// again, and the index would count phantom copies.
 const UNSAFE_EXTRAS: [&str; 3] = [KV_TRANSFER, "ec_transfer_params", "kv_cache_report_mode"];
 
+/// Claude Code opens its system prompt with such a block, which changes on every request.
+const BILLING_LINE: &str = "x-anthropic-billing-header";
+
 /// What lets a decode worker fetch a prefill worker's KV blocks.
+#[doc(alias = "KvTransferParams")]
 #[derive(Clone, Debug)]
 pub struct Ticket(Fields);
 
@@ -37,7 +45,7 @@ enum Fields {
 }
 
 impl Ticket {
-    pub(crate) fn from_prefill_reply(body: &crate::Object<&str>) -> Option<Self> {
+    pub(crate) fn from_prefill_reply(body: &Object<&str>) -> Option<Self> {
         let params = body.get(KV_TRANSFER).filter(|json| json.starts_with('{'))?;
         Some(Self(Fields::Transfer(params.into())))
     }
@@ -59,8 +67,8 @@ pub(crate) struct Rewrite<'a> {
 }
 
 impl<'a> Rewrite<'a> {
-    /// Starts by removing the fields that no client may send.
-    pub(crate) fn of(call: &'a Call) -> Self {
+    /// Starts with the changes that every request to `engine` gets.
+    pub(crate) fn of(call: &'a Call, engine: EngineKind) -> Self {
         let present = TRANSFER_FIELDS.into_iter().filter(|key| call.body.get(key).is_some());
         let mut edits = present.fold(Edits::default(), Edits::remove);
         let unsafe_extras = UNSAFE_EXTRAS.into_iter().fold(Edits::default(), Edits::remove);
@@ -69,7 +77,28 @@ impl<'a> Rewrite<'a> {
         {
             edits = edits.set("vllm_xargs", extra.edited(&unsafe_extras));
         }
+        if let Some(model) = &call.model {
+            edits = edits.set("model", serde_json::Value::from(&**model).to_string());
+        }
+        if engine == EngineKind::Sglang && call.path().starts_with(Api::Messages.path()) {
+            edits = without_billing_block(&call.body, edits);
+        }
         Self { call, edits }
+    }
+
+    /// Gives a response that may be stored an id that names `target`, so that any router can find it
+    /// again. vLLM and SGLang take a response's id from `request_id`; other servers may refuse that.
+    pub(crate) fn with_response_id(mut self, engine: EngineKind, target: &Target) -> Self {
+        let body = &self.call.body;
+        if self.call.api() == Api::Responses
+            && matches!(engine, EngineKind::Vllm | EngineKind::Sglang)
+            && body.get("store") != Some("false")
+            && body.get("request_id").is_none_or(|json| json == "null")
+            && let Some(id) = ResponseId::naming(target)
+        {
+            self.edits = self.edits.set("request_id", format!("\"{}\"", id.as_str()));
+        }
+        self
     }
 
     pub(crate) fn with_ticket(mut self, ticket: Option<&Ticket>) -> Self {
@@ -94,13 +123,21 @@ impl<'a> Rewrite<'a> {
 
     pub(crate) fn for_one_token(self) -> Self {
         let Self { call, edits } = self;
-        let mut edits = edits
-            .set("stream", "false")
-            .set("max_tokens", "1")
-            .remove("stream_options")
-            .remove("min_tokens");
+        let mut edits = edits.set("stream", "false").remove("stream_options").remove("min_tokens");
+        edits = match call.api() {
+            Api::Responses => edits.set("max_output_tokens", "1").set("store", "false"),
+            _ => edits.set("max_tokens", "1"),
+        };
         if call.body.get("max_completion_tokens").is_some() {
             edits = edits.set("max_completion_tokens", "1");
+        }
+        // vLLM refuses a thinking budget above `max_tokens`. Without one, the prompt is the same.
+        if call.api() == Api::Messages
+            && let Some(thinking) = call.body.object("thinking")
+            && thinking.read::<String>("type").is_some_and(|kind| kind == "enabled")
+        {
+            let unbounded = Edits::default().set("type", r#""adaptive""#).remove("budget_tokens");
+            edits = edits.set("thinking", thinking.edited(&unbounded));
         }
         Self { call, edits }
     }
@@ -110,7 +147,7 @@ impl<'a> Rewrite<'a> {
     pub(crate) fn ask_for_usage(&mut self, engine: EngineKind, running: bool) -> ReplyEdits {
         let mut unasked = ReplyEdits::default();
         let body = &self.call.body;
-        if !self.call.streamed() || !matches!(self.call.api(), Api::Chat | Api::Completions) {
+        if !self.call.streamed() || !self.call.api().has_choices() {
             return unasked;
         }
         let edits = std::mem::take(&mut self.edits);
@@ -123,7 +160,7 @@ impl<'a> Rewrite<'a> {
             return unasked;
         }
         let given = body.get("stream_options").filter(|json| *json != "null").unwrap_or("{}");
-        let Ok(options) = crate::Object::parse(given) else {
+        let Ok(options) = Object::parse(given) else {
             self.edits = edits; // The engine will refuse it, and should see what the client sent.
             return unasked;
         };
@@ -150,10 +187,35 @@ impl<'a> Rewrite<'a> {
     /// The body to send: the client's own buffer, unless something has to change.
     pub(crate) fn finish(self) -> Bytes {
         let body = &self.call.body;
-        if body.is_changed_by(&self.edits) {
-            body.edited(&self.edits).into()
-        } else {
-            body.text().as_bytes().clone()
+        match &self.call.encoding {
+            Encoding::Empty => Bytes::new(),
+            Encoding::Form(form) => form.edited(self.call.model.as_deref(), is_safe_part),
+            Encoding::Json if body.is_changed_by(&self.edits) => body.edited(&self.edits).into(),
+            Encoding::Json => body.text().as_bytes().clone(),
         }
+    }
+}
+
+/// Whether a form's part may be passed on. `vllm_xargs` is dropped whole unless it is plainly safe.
+fn is_safe_part(name: &str, content: &[u8]) -> bool {
+    if name.starts_with("vllm_xargs") {
+        let extras = str::from_utf8(content).ok().and_then(|json| Object::parse(json).ok());
+        return extras.is_some_and(|all| UNSAFE_EXTRAS.iter().all(|key| all.get(key).is_none()));
+    }
+    !TRANSFER_FIELDS.iter().any(|field| name.starts_with(field))
+}
+
+/// vLLM leaves the billing block out of the prompt. SGLang keeps it, which would end all reuse there.
+fn without_billing_block(body: &Object<impl AsRef<str>>, edits: Edits) -> Edits {
+    let Some(blocks) = body.read::<Vec<&RawValue>>("system") else { return edits };
+    let is_billing = |block: &str| {
+        let text = Object::parse(block).ok().and_then(|block| block.read::<String>("text"));
+        text.is_some_and(|text| text.starts_with(BILLING_LINE))
+    };
+    let kept: Vec<&str> = blocks.iter().map(|raw| raw.get()).filter(|b| !is_billing(b)).collect();
+    match kept.len() {
+        count if count == blocks.len() => edits,
+        0 => edits.remove("system"),
+        _ => edits.set("system", format!("[{}]", kept.join(","))),
     }
 }

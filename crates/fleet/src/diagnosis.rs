@@ -303,7 +303,7 @@ impl Diagnosis {
 /// prompt is stored only once a token follows it.
 fn due_blocks(view: &View) -> u32 {
     let before_last_token = view.tokens().saturating_sub(1) / view.layout().block_size().get();
-    before_last_token.min(u32::try_from(view.hashes().len()).unwrap_or(u32::MAX))
+    before_last_token.min(view.exact_blocks())
 }
 
 pub(crate) fn caching_off(engine: EngineKind, seen: &str) -> Problem {

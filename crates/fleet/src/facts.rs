@@ -1,6 +1,6 @@
 //! What is known of a running engine.
 
-use warmlane_core::{BlockSize, EngineKind};
+use warmlane_core::{BlockSize, EngineKind, PoolRole};
 
 /// An engine as discovery found it, with the operator's overrides applied.
 #[doc(alias = "EngineInfo")]
@@ -21,6 +21,10 @@ pub struct Facts {
     pub prefix_caching: Option<bool>,
     /// Where an SGLang prefill worker meets its decode workers.
     pub bootstrap_port: Option<u16>,
+    /// The part of each request that the engine says it was started for.
+    pub role: Option<PoolRole>,
+    /// The engine's own settings that change how a request becomes a prompt, as a JSON object.
+    pub prompt_settings: Option<String>,
 }
 
 impl Facts {
@@ -37,6 +41,8 @@ impl Facts {
             ranks: vec![RankFacts::new(0, None)],
             prefix_caching: None,
             bootstrap_port: None,
+            role: None,
+            prompt_settings: None,
         }
     }
 
@@ -86,7 +92,9 @@ pub struct ModelCard {
     pub id: String,
     /// The hub id or folder that the engine loaded it from.
     pub source: Option<String>,
-    /// Whether it is a LoRA adapter.
+    /// The branch, tag or commit of `source` that the engine loaded, if it says so.
+    pub revision: Option<String>,
+    /// Whether the name is that of a LoRA adapter.
     pub adapter: bool,
     /// Its context length.
     pub max_model_len: Option<u64>,
@@ -95,7 +103,7 @@ pub struct ModelCard {
 impl ModelCard {
     /// A base model called `id`.
     pub fn new(id: impl Into<String>) -> Self {
-        Self { id: id.into(), source: None, adapter: false, max_model_len: None }
+        Self { id: id.into(), source: None, revision: None, adapter: false, max_model_len: None }
     }
 }
 

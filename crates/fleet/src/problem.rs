@@ -30,6 +30,8 @@ pub enum Code {
     TokenizerMismatch,
     /// The router's tokenizer or template fails on requests that the engine serves.
     UntokenizedPrompts,
+    /// The engine was started for another role than the worker was given.
+    RoleMismatch,
 }
 
 impl Code {
@@ -49,6 +51,7 @@ impl Code {
             Self::NoTokenizer => "no_tokenizer",
             Self::TokenizerMismatch => "tokenizer_mismatch",
             Self::UntokenizedPrompts => "untokenized_prompts",
+            Self::RoleMismatch => "role_mismatch",
         }
     }
 }

@@ -224,6 +224,10 @@ impl Worker {
         }
         let mut problems: Vec<Problem> = inner.raised.values().cloned().collect();
         let Some(facts) = inner.facts() else { return problems };
+        if let Some(role) = facts.role.filter(|&role| role != self.spec.role) {
+            let message = format!("the engine was started as {role}. Set role={role} in --worker");
+            problems.push(Problem::new(Code::RoleMismatch, message));
+        }
         // A decode worker is chosen by load, so the state of its cache is nobody's problem.
         if self.spec.role == PoolRole::Decode {
             return problems;
@@ -361,9 +365,14 @@ impl Inner {
     }
 
     fn update_availability(&self) {
-        let available = self.health.state() == State::Healthy;
+        let state = self.health.state();
         for rank in &self.ranks {
-            rank.seat().set_available(available);
+            if state == State::Draining && self.health.is_up() {
+                // Conversations that the engine has stored can go on nowhere else.
+                rank.seat().set_draining();
+            } else {
+                rank.seat().set_available(state == State::Healthy);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Errors in OpenAI's shape. None holds a worker's address.
+//! The router's own errors, in the shape of the API that was called. None holds a worker's address.
 
 use std::borrow::Cow;
 
@@ -8,13 +8,26 @@ use http::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{Method, StatusCode, Uri};
 use serde::Serialize;
 use serde_json::json;
-use warmlane_engines::{Answer, JsonError};
+use warmlane_engines::{Answer, Api, JsonError};
 use warmlane_host::{Failure, FailureKind};
 use warmlane_observe::{Observation, Observer};
 use warmlane_scheduler::{Bound, Refusal};
 
 /// The most of a client's own text that an error quotes.
 const MAX_QUOTED_CHARS: usize = 200;
+
+/// Whose clients an error is written for.
+#[derive(Clone, Copy)]
+pub(crate) enum Shape {
+    OpenAi,
+    Anthropic,
+}
+
+impl Shape {
+    pub(crate) fn of_path(path: &str) -> Self {
+        if path.starts_with(Api::Messages.path()) { Self::Anthropic } else { Self::OpenAi }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct ApiError {
@@ -54,27 +67,39 @@ impl ApiError {
         }
     }
 
-    pub(crate) fn body(&self) -> serde_json::Value {
-        let kind = match self.status {
-            StatusCode::UNAUTHORIZED => "authentication_error",
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_client_error() => "invalid_request_error",
-            _ => "server_error",
+    pub(crate) fn body(&self, shape: Shape) -> serde_json::Value {
+        let kind = match (self.status, shape) {
+            (StatusCode::UNAUTHORIZED, _) => "authentication_error",
+            (StatusCode::TOO_MANY_REQUESTS, _) => "rate_limit_error",
+            (StatusCode::NOT_FOUND, Shape::Anthropic) => "not_found_error",
+            (StatusCode::PAYLOAD_TOO_LARGE, Shape::Anthropic) => "request_too_large",
+            (StatusCode::SERVICE_UNAVAILABLE, Shape::Anthropic) => "overloaded_error",
+            (status, _) if status.is_client_error() => "invalid_request_error",
+            (_, Shape::Anthropic) => "api_error",
+            (_, Shape::OpenAi) => "server_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "code": self.code}})
+        let error = json!({"message": self.message, "type": kind, "code": self.code});
+        match shape {
+            Shape::OpenAi => json!({"error": error}),
+            Shape::Anthropic => json!({"type": "error", "error": error}),
+        }
+    }
+
+    pub(crate) fn into_response_as(self, shape: Shape) -> Response {
+        let mut response = json_response(self.status, &self.body(shape));
+        let (name, value) = match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (RETRY_AFTER, "1"),
+            StatusCode::UNAUTHORIZED => (WWW_AUTHENTICATE, "Bearer"),
+            _ => return response,
+        };
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = json_response(self.status, &self.body());
-        let extra = match self.status {
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (RETRY_AFTER, "1"),
-            StatusCode::UNAUTHORIZED => (WWW_AUTHENTICATE, "Bearer"),
-            _ => return response,
-        };
-        response.headers_mut().insert(extra.0, HeaderValue::from_static(extra.1));
-        response
+        self.into_response_as(Shape::OpenAi)
     }
 }
 
@@ -99,7 +124,7 @@ impl From<Refusal> for ApiError {
 
 /// The reply to a request whose last attempt failed. The client's own mistakes, and an engine's
 /// request to slow down, pass through as the engine worded them.
-pub(crate) fn failure_response(failure: Failure<Answer>) -> Response {
+pub(crate) fn failure_response(failure: Failure<Answer>, shape: Shape) -> Response {
     let (status, message) = match (failure.kind, failure.answer) {
         (FailureKind::Invalid | FailureKind::Busy, Some(answer)) => {
             return (answer.status, *answer.headers, Body::from(answer.body)).into_response();
@@ -114,7 +139,7 @@ pub(crate) fn failure_response(failure: Failure<Answer>) -> Response {
         _ => (StatusCode::BAD_GATEWAY, failure.why),
     };
     let message = format!("no worker could serve the request: {message}");
-    ApiError::new(status, "worker_failed", message).into_response()
+    ApiError::new(status, "worker_failed", message).into_response_as(shape)
 }
 
 pub(crate) fn json_response(status: StatusCode, body: &impl Serialize) -> Response {
@@ -130,12 +155,14 @@ pub(crate) fn quoted(text: &str) -> String {
     format!("{:?}", text.chars().take(MAX_QUOTED_CHARS).collect::<String>())
 }
 
-pub(crate) async fn no_such_route(uri: Uri) -> ApiError {
+pub(crate) async fn no_such_route(uri: Uri) -> Response {
     let message = format!("there is no route {} on this port", quoted(uri.path()));
     ApiError::new(StatusCode::NOT_FOUND, "unknown_route", message)
+        .into_response_as(Shape::of_path(uri.path()))
 }
 
-pub(crate) async fn wrong_method(method: Method) -> ApiError {
+pub(crate) async fn wrong_method(method: Method, uri: Uri) -> Response {
     let message = format!("this route does not take {}", quoted(method.as_str()));
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+        .into_response_as(Shape::of_path(uri.path()))
 }

@@ -9,13 +9,17 @@ use http::HeaderMap;
 use parking_lot::RwLock;
 use tokio::sync::Semaphore;
 use tracing::Span;
-use warmlane_engines::{Answer, Call, Reply};
-use warmlane_fleet::{AddError, Fleet, WorkerSpec};
+use warmlane_core::EngineKind;
+use warmlane_engines::{Answer, Call, Engines, Reply};
+use warmlane_fleet::{AddError, Fleet, Route, Worker, WorkerSpec};
 use warmlane_host::Serve;
 use warmlane_observe::{Gauges, Observer, Recorder};
-use warmlane_prompt::Tokenize;
+use warmlane_prompt::{EngineSettings, Tokenize};
 
+use crate::api_config::ApiConfig;
 use crate::body::Budget;
+use crate::intake::TokenizeCounts;
+use crate::stored::MAX_SEARCHES;
 use crate::{Access, Limits, admin, public};
 
 /// A host that forwards HTTP requests.
@@ -31,6 +35,17 @@ type AddGauges = dyn Fn(&mut Gauges) + Send + Sync;
 pub trait Tokenizers: Send + Sync {
     /// The tokenizer of the base model called `model`.
     fn of(&self, model: &str) -> TokenizerState;
+
+    /// Whether `model`'s tokenizer is known to make other tokens than its workers of kind `engine` do.
+    /// Those workers are then asked for each prompt's ids.
+    fn differs_from(&self, _model: &str, _engine: EngineKind) -> bool {
+        false
+    }
+
+    /// The settings with which `model`'s workers of kind `engine` were started, where they matter.
+    fn engine_settings(&self, _model: &str, _engine: EngineKind) -> Option<Arc<EngineSettings>> {
+        None
+    }
 }
 
 impl Tokenizers for () {
@@ -39,15 +54,16 @@ impl Tokenizers for () {
     }
 }
 
-/// Whether a model has a tokenizer. Without one, its prompts are routed by their text.
+/// Whether a model has a tokenizer. Without one, its engines are asked for each prompt's ids, or else
+/// its prompts are routed by their text.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum TokenizerState {
-    /// It is on its way, and the router is not ready.
+    /// The tokenizer is on its way, and the router is not ready.
     Loading,
-    /// It is here.
+    /// The tokenizer has loaded.
     Ready(Arc<dyn Tokenize>),
-    /// It failed to load.
+    /// The tokenizer failed to load.
     Missing,
 }
 
@@ -78,6 +94,11 @@ pub struct Frontend {
     /// Hears of the requests that are turned away before they reach the host.
     pub(crate) observer: Arc<dyn Observer>,
     pub(crate) tokenizers: Arc<dyn Tokenizers>,
+    pub(crate) tokenize_counts: TokenizeCounts,
+    pub(crate) engines: Option<Engines>,
+    /// The turns at searching the workers for a stored response.
+    pub(crate) searches: Semaphore,
+    pub(crate) api: ApiConfig,
     pub(crate) membership: Option<Arc<dyn Membership>>,
     pub(crate) trace_context: Option<Box<TraceContext>>,
     pub(crate) more_gauges: Vec<Box<AddGauges>>,
@@ -101,6 +122,10 @@ impl Frontend {
             observer: recorder.clone(),
             recorder,
             tokenizers: Arc::new(()),
+            tokenize_counts: TokenizeCounts::default(),
+            engines: None,
+            searches: Semaphore::new(MAX_SEARCHES),
+            api: ApiConfig::default(),
             membership: None,
             trace_context: None,
             more_gauges: Vec::new(),
@@ -123,6 +148,20 @@ impl Frontend {
     #[must_use]
     pub fn with_tokenizers(self, tokenizers: Arc<dyn Tokenizers>) -> Self {
         Self { tokenizers, ..self }
+    }
+
+    /// Lets the frontend talk to workers itself, through the `engines` that the host sends through.
+    /// It needs that to have them tokenize prompts, to find stored responses, and to forward the
+    /// routes that are not scheduled.
+    #[must_use]
+    pub fn with_engines(self, engines: Engines) -> Self {
+        Self { engines: Some(engines), ..self }
+    }
+
+    /// Adds aliases, forwarded routes and browser origins to the public port.
+    #[must_use]
+    pub fn with_api(self, api: ApiConfig) -> Self {
+        Self { api, ..self }
     }
 
     /// Lets the admin API add and remove workers.
@@ -186,6 +225,16 @@ impl Frontend {
                 .all(|route| loading(route.model()))
                 .then_some("the tokenizer is loading")
         }
+    }
+
+    /// The workers of `route`, beginning with any one of them.
+    pub(crate) fn workers_in_random_order(
+        &self,
+        route: &Route,
+    ) -> impl Iterator<Item = Arc<Worker>> {
+        let names = route.workers();
+        let (later, first) = names.split_at(fastrand::usize(..=names.len().saturating_sub(1)));
+        first.iter().chain(later).filter_map(|name| self.fleet.worker(name))
     }
 
     pub(crate) fn access(&self) -> Arc<Access> {

@@ -33,6 +33,10 @@ impl Hints {
         })
     }
 
+    pub(crate) fn pin(&self) -> Option<&str> {
+        self.pin.as_deref()
+    }
+
     /// Sets these hints on `ask`, or else those that clients written for Dynamo put in the body.
     pub(crate) fn apply(self, body: &Object<impl AsRef<str>>, ask: &mut Ask) {
         let extension = body.object("nvext");

@@ -1,4 +1,4 @@
-//! The router's two HTTP ports: the OpenAI API for clients, and the admin API for operators.
+//! The router's two HTTP ports: the OpenAI and Anthropic APIs for clients, and the admin API for operators.
 //!
 //! A [`Frontend`] reads a request, finds its model in the fleet, has it tokenized, and gives it to
 //! a host. Its routes are ordinary `axum` routers, which [`serve`] runs within stated [`Limits`].
@@ -35,6 +35,7 @@
 
 mod access;
 mod admin;
+mod api_config;
 mod body;
 mod error;
 mod frontend;
@@ -44,8 +45,10 @@ mod intake;
 mod limits;
 mod public;
 mod server;
+mod stored;
 
 pub use access::Access;
+pub use api_config::{ApiConfig, ApiConfigError};
 pub use frontend::{Frontend, HttpHost, Membership, TokenizerState, Tokenizers, TraceContext};
 pub use limits::Limits;
 pub use server::serve;

@@ -71,7 +71,7 @@ impl<'a, B: Backend> Attempts<'a, B> {
     }
 
     fn pinned_to_prefill(&self) -> bool {
-        self.job.ask.pin.is_some() && self.job.pinned_role == PoolRole::Prefill
+        self.job.is_pinned() && self.job.pinned_role == PoolRole::Prefill
     }
 
     fn wants_prefill_pool(&self) -> bool {

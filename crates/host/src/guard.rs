@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use tracing::Span;
-use warmlane_core::{Decision, Prompt, RequestId};
+use warmlane_core::{Decision, Fidelity, Prompt, RequestId, View};
 use warmlane_fleet::{Cause, Evidence, Fault, Monitor, Usage};
 use warmlane_observe::{CachedTokens, Ended, Observation, Observer, Outcome};
 use warmlane_scheduler::{Ask, Booking};
@@ -71,12 +71,31 @@ impl Booked {
         evidence.confirmed_tokens = self.booking.confirmed_tokens();
         evidence.expected_tokens = self.decision.chosen_tokens();
         evidence.untokenized = untokenized;
-        if let Some(cached_tokens) = usage.cached_tokens {
+        if let Some(cached_tokens) = cached_by_estimate(prompt, &self.decision, usage) {
             self.booking.delivered(cached_tokens);
         }
         self.booking.finish(usage.output_tokens);
         monitor.served(self.decision.winner(), evidence);
     }
+}
+
+/// The engine's count of cached tokens, on the scale of the prompt as the router saw it. After a
+/// prompt's first image the router's lengths are estimates, so that part is scaled to them.
+fn cached_by_estimate(prompt: &Prompt, decision: &Decision, usage: Usage) -> Option<u32> {
+    let cached = usage.cached_tokens?;
+    let is_winners = |view: &&View| view.tokens() == decision.prompt_tokens();
+    let view = prompt.views().iter().find(is_winners);
+    let Some(view) = view.filter(|view| view.fidelity() == Fidelity::Mixed) else {
+        return Some(cached);
+    };
+    let exact = view.exact_blocks() * view.layout().block_size().get();
+    if cached <= exact {
+        return Some(cached);
+    }
+    let real_tail = usage.prompt_tokens?.max(cached) - exact;
+    let scaled =
+        u64::from(cached - exact) * u64::from(view.tokens() - exact) / u64::from(real_tail);
+    Some(exact + scaled as u32)
 }
 
 /// Holds a request's booking until the request ends.

@@ -38,6 +38,7 @@ impl<B: Backend> PrefillLeg<B> {
     pub(crate) fn new(sender: &Sender<B>, pools: &Pools, job: &Job<B::Request>) -> Self {
         let mut ask = job.ask_for(PoolRole::Decode);
         ask.pin = None;
+        ask.home = None;
         Self {
             backend: sender.backend.clone(),
             reporters: sender.reporters.clone(),

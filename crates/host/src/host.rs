@@ -90,7 +90,8 @@ impl<B: Backend> Host<B> {
                 why = failure.why,
                 "attempt failed"
             );
-            if ask.pin.as_deref() == Some(worker) || !budget.spend(cause) {
+            let only_worker = ask.pin.as_deref().or(ask.home.as_ref().map(Target::worker));
+            if only_worker == Some(worker) || !budget.spend(cause) {
                 return Err(ServeError::Failed { target, failure });
             }
             ask.avoid.push(worker.into());

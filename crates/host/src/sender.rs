@@ -50,7 +50,7 @@ impl<B> Sender<B> {
 
 /// Where a model has both sides, the one with more of the prompt cached wins. `None` is a tie.
 fn prefers_split<R>(pools: &Pools, job: &Job<R>) -> Option<bool> {
-    if job.ask.pin.is_some() {
+    if job.is_pinned() {
         return Some(job.pinned_role != PoolRole::Aggregated);
     }
     if pools.get(PoolRole::Decode).is_none() {

@@ -41,7 +41,7 @@ pub struct Job<R> {
     pub ask: Ask,
     /// What to send.
     pub request: Arc<R>,
-    /// The pool of the worker that `ask` is pinned to. The request's other leg goes anywhere.
+    /// The pool of the worker that is `ask`'s pin or home. The request's other leg goes anywhere.
     pub pinned_role: PoolRole,
     /// Whether its prefill and its decode can run on different workers.
     pub splittable: bool,
@@ -64,11 +64,17 @@ impl<R> Job<R> {
         }
     }
 
+    /// Whether the request names the one worker that may serve it.
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.ask.pin.is_some() || self.ask.home.is_some()
+    }
+
     /// What to ask of the pool for `role`.
     pub(crate) fn ask_for(&self, role: PoolRole) -> Ask {
         let mut ask = self.ask.clone();
         if role != self.pinned_role {
             ask.pin = None;
+            ask.home = None;
         }
         if role == PoolRole::Prefill {
             // The leg's end is its first and only token, whether or not the client streams.

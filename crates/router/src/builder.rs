@@ -8,7 +8,7 @@ use std::time::Duration;
 use warmlane_core::PoolRole;
 use warmlane_engines::{Engines, EnginesConfig};
 use warmlane_fleet::{Fleet, WorkerSpec};
-use warmlane_frontend::{Access, Frontend, Limits, TraceContext};
+use warmlane_frontend::{Access, ApiConfig, Frontend, Limits, TraceContext};
 use warmlane_host::{Host, SkipRule};
 use warmlane_observe::{Observation, Observer, Recorder};
 use warmlane_scheduler::{DEFAULT_POLICY, Policy, PoolConfig, Scheduler, Settings, policy_named};
@@ -37,6 +37,7 @@ pub struct Builder {
     skip_rule: Option<SkipRule>,
     limits: Limits,
     access: Access,
+    api: ApiConfig,
     trace_context: Option<Box<TraceContext>>,
 }
 
@@ -55,6 +56,7 @@ impl Default for Builder {
             skip_rule: None,
             limits: Limits::default(),
             access: Access::default(),
+            api: ApiConfig::default(),
             trace_context: None,
         }
     }
@@ -144,6 +146,12 @@ impl Builder {
         self
     }
 
+    /// Adds aliases, forwarded routes and browser origins to the public port.
+    pub fn api(mut self, api: ApiConfig) -> Self {
+        self.api = api;
+        self
+    }
+
     /// Joins requests to their callers' traces.
     pub fn trace_context(mut self, context: Box<TraceContext>) -> Self {
         self.trace_context = Some(context);
@@ -200,6 +208,8 @@ impl Builder {
         let mut frontend = Frontend::new(services.fleet.clone(), Arc::new(host), recorder)
             .with_observer(observer.clone())
             .with_tokenizers(services.tokenizers.clone())
+            .with_engines(services.engines.clone())
+            .with_api(self.api)
             .with_membership(membership.clone())
             .with_gauges(move |gauges| replication.add_gauges(gauges))
             .with_limits(self.limits);

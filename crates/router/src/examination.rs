@@ -9,8 +9,9 @@ use tokio::time::{Instant, sleep, timeout};
 use warmlane_core::{EngineKind, Namespace, PoolRole, View};
 use warmlane_engines::{Answer, Api, Call};
 use warmlane_fleet::{Code, Evidence, Facts, Monitor, Problem, Rank, Report, State, Usage, Worker};
+use warmlane_frontend::Tokenizers;
 use warmlane_host::{Cause, Failure};
-use warmlane_prompt::{Request, RequestKind, TextPrefix, Tokenize};
+use warmlane_prompt::{Request, RequestKind, TextPrefix, Tokenize, tokenize_body};
 
 use crate::services::Services;
 
@@ -72,6 +73,12 @@ async fn examine(services: &Services, worker: &Worker) -> Finding {
             }
         }
         sleep(EVENT_WAIT).await;
+    }
+    if worker.engine_tokenizes() {
+        notes.push(
+            "the router asks the engines' /tokenize for each prompt's ids, which keeps routing exact \
+             at some cost in time and in the engines' CPU",
+        );
     }
     Finding { report: worker.report(), failure, notes }
 }
@@ -145,7 +152,7 @@ impl Trial<'_> {
             sent => (RequestKind::Chat, sent?),
         };
         let fields: Vec<(&str, &str)> = call.body().fields().collect();
-        let (view, untokenized) = self.view(&Request::new(kind, &fields));
+        let (view, untokenized) = self.view(Request::new(kind, &fields)).await;
         let views = [view];
         let mut evidence = Evidence::new(&views, usage);
         evidence.untokenized = untokenized.as_deref();
@@ -166,12 +173,22 @@ impl Trial<'_> {
     }
 
     /// The prompt as the router sees it, and why the tokenizer failed on it, if it did.
-    fn view(&self, request: &Request<'_>) -> (View, Option<String>) {
-        let layout = self.rank.layout();
-        let estimate = || TextPrefix::estimate(request, layout, Namespace::BASE);
-        let loaded = self.worker.model().and_then(|model| self.services.tokenizers.loaded(&model));
-        let Some(Ok(tokenizer)) = loaded else { return (estimate(), None) };
-        match tokenizer.view(request, layout, Namespace::BASE) {
+    async fn view(&self, request: Request<'_>) -> (View, Option<String>) {
+        let (layout, model) = (self.rank.layout(), self.worker.model().unwrap_or_default());
+        let settings = self.services.tokenizers.engine_settings(&model, layout.engine());
+        let request = settings.as_deref().map_or(request, |known| request.with_settings(known));
+        if self.worker.engine_tokenizes()
+            && let Some(endpoint) = self.services.engines.get(self.worker.name())
+            && let Ok(body) = tokenize_body(&request, layout.engine())
+            && let Ok(ids) = endpoint.tokenize(body.into()).await
+        {
+            return (View::of_tokens(layout, &ids, Namespace::BASE), None);
+        }
+        let estimate = || TextPrefix::estimate(&request, layout, Namespace::BASE);
+        let Some(Ok(tokenizer)) = self.services.tokenizers.loaded(&model) else {
+            return (estimate(), None);
+        };
+        match tokenizer.view(&request, layout, Namespace::BASE) {
             Ok(view) => (view, None),
             Err(error) => (estimate(), Some(error.to_string())),
         }

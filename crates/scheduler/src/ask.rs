@@ -30,6 +30,9 @@ pub struct Ask {
     /// `pin`, there is no fallback. Unlike a pin, it also reaches a member that is
     /// [draining](crate::Pool::set_draining). `pin`, `allow` and `avoid` still apply.
     pub home: Option<Target>,
+    /// How many of the prompt's leading tokens its `home` is taken to have cached, though the prompt has
+    /// no hashes for them. A stored response's history is known to its engine alone.
+    pub cached_at_home: u32,
     /// The only workers that may serve the request.
     pub allow: Option<Arc<[Arc<str>]>>,
     /// Workers that may not serve the request, because they have failed it.
@@ -53,6 +56,7 @@ impl Ask {
             class: None,
             pin: None,
             home: None,
+            cached_at_home: 0,
             allow: None,
             avoid: Vec::new(),
             local_prefill: false,

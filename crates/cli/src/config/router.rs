@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use http::HeaderValue;
 use warmlane_router::{
-    Access, Builder, EnginesConfig, Limits, NatsConfig, PoolConfig, PoolRole, Router, SkipRule,
-    TokenizerConfig,
+    Access, ApiConfig, Builder, EnginesConfig, Limits, NatsConfig, PoolConfig, PoolRole, Router,
+    SkipRule, TokenizerConfig,
 };
 use warmlane_scheduler::policy_named;
 
@@ -26,6 +26,7 @@ impl Settings {
             .retries(self.routing.retries)
             .limits(self.limits())
             .access(self.access())
+            .api(self.api()?)
             .state_interval(self.replicas.state_interval);
         if self.routing.skip_remote_prefill {
             builder = builder.skip_remote_prefill(SkipRule::default());
@@ -37,6 +38,20 @@ impl Settings {
             builder = builder.replica_sync(nats);
         }
         Ok(builder)
+    }
+
+    fn api(&self) -> anyhow::Result<ApiConfig> {
+        let mut config = ApiConfig::default();
+        for (name, model) in &self.api.alias {
+            config = config.with_alias(name, model)?;
+        }
+        for path in &self.api.forward {
+            config = config.with_forwarded(path)?;
+        }
+        for origin in &self.api.cors_origin {
+            config = config.with_cors_origin(origin)?;
+        }
+        Ok(config)
     }
 
     fn tokenizers(&self) -> TokenizerConfig {

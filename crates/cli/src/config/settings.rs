@@ -26,7 +26,7 @@ pub(crate) struct Settings {
     /// ranks, bootstrap-port. With `dns+http://NAME:PORT`, each address of NAME is a worker.
     #[arg(long, value_name = "URL[,KEY=VALUE]…", value_parser = values::workers)]
     worker: Vec<std::vec::Vec<WorkerSpec>>,
-    /// The address of the OpenAI API
+    /// The address of the OpenAI and Anthropic APIs
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
     #[arg(value_parser = values::listen_address)]
     pub(crate) listen: SocketAddr,
@@ -44,6 +44,8 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "N")]
     pub(crate) threads: Option<NonZeroUsize>,
 
+    #[command(flatten)]
+    pub(super) api: PublicApi,
     #[command(flatten)]
     pub(crate) prompts: Prompts,
     #[command(flatten)]
@@ -65,10 +67,24 @@ pub(crate) enum LogFormat {
 }
 
 #[derive(Clone, Args)]
+#[command(next_help_heading = "Names and routes")]
+pub(super) struct PublicApi {
+    /// Another name for a model; * stands for any unknown name. Repeat it for each
+    #[arg(long, value_name = "NAME=MODEL", value_parser = values::alias)]
+    pub(super) alias: Vec<(String, String)>,
+    /// Also pass on GET and POST for this engine route. Repeat it for each
+    #[arg(long, value_name = "PATH", value_parser = values::path)]
+    pub(super) forward: Vec<String>,
+    /// A browser origin that may call the public port, or *. Repeat it for each
+    #[arg(long, value_name = "ORIGIN", value_parser = values::origin)]
+    pub(super) cors_origin: Vec<String>,
+}
+
+#[derive(Clone, Args)]
 #[command(next_help_heading = "Prompts")]
 pub(crate) struct Prompts {
     /// The tokenizer's folder or hub id [default: the model that the workers name]
-    #[arg(long, value_name = "[MODEL=]DIR|HUB-ID", value_parser = values::for_model)]
+    #[arg(long, value_name = "[MODEL=]DIR|HUB-ID[@REVISION]", value_parser = values::for_model)]
     pub(crate) tokenizer: Vec<ForModel>,
     /// The chat template that the engines were started with [default: the tokenizer's]
     #[arg(long, value_name = "[MODEL=]FILE", value_parser = values::template)]

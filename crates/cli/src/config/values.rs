@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use warmlane_fleet::{SpecError, WorkerSpec};
+use warmlane_router::{ApiConfig, ApiConfigError};
 
 /// Far beyond any use, and far below where adding it to a clock could overflow.
 const MAX_TIME: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -86,6 +87,20 @@ pub(super) fn class(text: &str) -> Result<(String, u32), String> {
         Some((name, Ok(weight @ 1..))) if !name.is_empty() => Ok((name.to_owned(), weight)),
         _ => Err(format!("{text:?} is not NAME=WEIGHT with a whole weight of at least 1")),
     }
+}
+
+pub(super) fn alias(text: &str) -> Result<(String, String), ApiConfigError> {
+    let (name, model) = text.split_once('=').ok_or(ApiConfigError::Alias)?;
+    let (name, model) = (name.trim(), model.trim());
+    ApiConfig::default().with_alias(name, model).map(|_| (name.to_owned(), model.to_owned()))
+}
+
+pub(super) fn path(text: &str) -> Result<String, ApiConfigError> {
+    ApiConfig::default().with_forwarded(text).map(|_| text.to_owned())
+}
+
+pub(super) fn origin(text: &str) -> Result<String, ApiConfigError> {
+    ApiConfig::default().with_cors_origin(text).map(|_| text.to_owned())
 }
 
 /// A setting for one model (`MODEL=VALUE`), or for all that have none of their own.

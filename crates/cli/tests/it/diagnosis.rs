@@ -50,7 +50,6 @@ async fn a_worker_that_is_not_there() {
 
 #[tokio::test]
 async fn another_template() {
-    // SGLang has no route that tells how it tokenizes a chat, so there it shows in the traffic.
     for kind in [EngineKind::Vllm, EngineKind::Sglang] {
         let template = "{% for m in messages %}{{ m.content }}{% endfor %}".to_owned();
         let tokenizer = Some(Arc::new(Tokenizer::builtin().with_template(template)));

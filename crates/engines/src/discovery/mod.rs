@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 
 use http::StatusCode;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use warmlane_core::EngineKind;
 use warmlane_fleet::{Cause, EventSocket, Facts, Fault, ModelCard, RankFacts, WorkerSpec};
 
@@ -23,16 +23,16 @@ const MAX_NAME_BYTES: usize = 1024;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum DiscoveryError {
-    /// It did not answer.
+    /// The worker did not answer.
     #[error(transparent)]
     Transport(#[from] TransportError),
-    /// It wants a key.
+    /// The worker wants a key.
     #[error("/v1/models answered {0}; give the router the engine's key with --worker-api-key")]
     Unauthorized(StatusCode),
-    /// It answered with an error.
+    /// The worker answered with an error.
     #[error("/v1/models answered {0}")]
     Status(StatusCode),
-    /// It answered with something else than a list of models.
+    /// The worker answered with something other than a list of models.
     #[error("/v1/models lists no model")]
     NoModels,
 }
@@ -56,7 +56,7 @@ struct ModelList {
 pub(crate) struct Listed {
     id: String,
     #[serde(flatten)]
-    rest: serde_json::Map<String, Value>,
+    rest: Map<String, Value>,
 }
 
 impl Listed {
@@ -71,11 +71,21 @@ impl Listed {
         card.max_model_len = self.rest.get("max_model_len").and_then(Value::as_u64);
         card
     }
+
+    /// The model once more under each of the `aliases` that llama.cpp lists beside its id.
+    fn aliases(&self) -> Vec<Self> {
+        let names = self.rest.get("aliases").and_then(Value::as_array).into_iter().flatten();
+        let names = names.filter_map(Value::as_str).filter(|name| *name != self.id);
+        names.take(MAX_MODELS).map(|name| Self { id: name.to_owned(), rest: Map::new() }).collect()
+    }
 }
 
 impl Endpoint {
     /// Finds the engine's kind, models, block size, capacity, ranks and event sockets. What `spec`
     /// says overrides what the engine says. Requests are sent accordingly from then on.
+    ///
+    /// # Errors
+    /// If the engine does not answer, refuses the router's key, or lists no model.
     pub async fn discover(&self, spec: &WorkerSpec) -> Result<Facts, DiscoveryError> {
         let listed = self.list_models().await?;
         let engine = spec.engine.unwrap_or(match listed[0].text("owned_by") {
@@ -105,6 +115,9 @@ impl Endpoint {
 
     /// `known` with the names that the engine lists now, as adapters come and go while it runs;
     /// `None` if it has another base model, and so needs [`discover`](Self::discover) again.
+    ///
+    /// # Errors
+    /// As [`discover`](Self::discover).
     pub async fn refresh_models(&self, known: &Facts) -> Result<Option<Facts>, DiscoveryError> {
         let mut facts = known.clone();
         facts.models = self.list_models().await?.iter().map(Listed::card).collect();
@@ -114,11 +127,12 @@ impl Endpoint {
         if base.id != was.id {
             return Ok(None);
         }
-        facts
-            .models
-            .iter_mut()
-            .filter(|card| card.id == was.id)
-            .for_each(|card| *card = was.clone());
+        // Discovery knows more of a model than the list says, and that holds under each of its names.
+        for card in facts.models.iter_mut().filter(|card| !card.adapter) {
+            if let Some(before) = known.models.iter().find(|before| before.id == card.id) {
+                card.clone_from(before);
+            }
+        }
         Ok(Some(facts))
     }
 
@@ -134,6 +148,10 @@ impl Endpoint {
         }
         let mut listed =
             serde_json::from_slice(&body).map_or(Vec::new(), |all: ModelList| all.data);
+        listed.truncate(MAX_MODELS);
+        let aliases: Vec<Listed> =
+            listed.iter().flat_map(Listed::aliases).take(MAX_MODELS).collect();
+        listed.extend(aliases);
         listed.retain(|model| model.id.len() <= MAX_NAME_BYTES);
         listed.truncate(MAX_MODELS);
         if listed.is_empty() { Err(DiscoveryError::NoModels) } else { Ok(listed) }

@@ -3,10 +3,15 @@
 use std::sync::atomic::Ordering;
 
 use serde_json::Value;
+use warmlane_core::PoolRole;
 use warmlane_fleet::{EventSocket, Facts};
 
 use super::{block_size, numbered_ranks, sockets};
 use crate::{Endpoint, TransportError};
+
+/// The keys of `/server_info` that change how a request becomes a prompt.
+const PROMPT_SETTINGS: [&str; 3] =
+    ["supports_inline_system", "reasoning_parser", "default_chat_template_kwargs"];
 
 pub(super) async fn describe(endpoint: &Endpoint, facts: &mut Facts) -> Result<(), TransportError> {
     let info: Value = match endpoint.ask_json("/server_info", None).await? {
@@ -20,10 +25,18 @@ pub(super) async fn describe(endpoint: &Endpoint, facts: &mut Facts) -> Result<(
     facts.prefix_caching = info["disable_radix_cache"].as_bool().map(|off| !off);
     facts.bootstrap_port =
         info["disaggregation_bootstrap_port"].as_u64().and_then(|port| port.try_into().ok());
+    facts.role = match info["disaggregation_mode"].as_str() {
+        Some("null") => Some(PoolRole::Aggregated),
+        mode => mode.and_then(|mode| mode.parse().ok()),
+    };
+    let stated = PROMPT_SETTINGS.iter().filter_map(|&key| Some((key, info.get(key)?.clone())));
+    facts.prompt_settings = Some(Value::from_iter(stated).to_string());
     // Its list of models gives the served name as the root, which need not be loadable.
     if let Some(source) = info["tokenizer_path"].as_str().or(info["model_path"].as_str()) {
-        let base_models = facts.models.iter_mut().filter(|card| !card.adapter);
-        base_models.for_each(|card| card.source = Some(source.to_owned()));
+        for card in facts.models.iter_mut().filter(|card| !card.adapter) {
+            card.source = Some(source.to_owned());
+            card.revision = info["revision"].as_str().map(str::to_owned);
+        }
     }
     let (publish, replay) = base_endpoints(&info);
     let ranks = events["dp_size"].as_u64().or(info["dp_size"].as_u64()).unwrap_or(1);

@@ -1,38 +1,14 @@
 //! What one event, or one whole reply, says about its request's progress.
 
-use std::borrow::Cow;
-use std::ops::Range;
-
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
-use warmlane_host::{Progress, Usage};
+use warmlane_host::Usage;
 
-use super::{CacheFigure, ReplyEdits};
+use super::edits::{CacheFigure, ReplyEdits};
+use super::usage::ReportedUsage;
 
-/// Where an event's data lies, if it is on one line.
-type Place = Option<Range<usize>>;
-
-/// An event's data.
-pub(crate) fn data_of(event: &[u8]) -> Option<(Cow<'_, [u8]>, Place)> {
-    let mut line_start = 0;
-    let line_ends = memchr::memchr_iter(b'\n', event).chain([event.len()]);
-    let mut places = line_ends.filter_map(|end| {
-        let line = &event[std::mem::replace(&mut line_start, end + 1)..end];
-        let value = line.strip_prefix(b"data:")?;
-        let value = value.strip_prefix(b" ").unwrap_or(value);
-        Some(end - value.len()..end - usize::from(value.ends_with(b"\r")))
-    });
-    let first = places.next()?;
-    let mut data = Cow::Borrowed(&event[first.clone()]);
-    let mut place = Some(first);
-    for more in places {
-        data.to_mut().push(b'\n');
-        data.to_mut().extend_from_slice(&event[more]);
-        place = None;
-    }
-    Some((data, place))
-}
+const FAILED: &str = "response.failed";
 
 /// The few fields that matter, of any engine's event or reply.
 #[derive(Deserialize)]
@@ -44,16 +20,22 @@ pub(crate) struct Payload<'a> {
     timings: Option<Timings>,
     #[serde(borrow)]
     error: Option<&'a RawValue>,
-    /// `"error"` in SGLang's flat errors.
+    /// This is `"error"` in SGLang's flat errors.
     #[serde(borrow)]
     object: Option<&'a RawValue>,
     /// The kind of an event of the responses and messages routes.
     #[serde(borrow, rename = "type")]
     kind: Option<&'a RawValue>,
+    /// The message that `message_start` opens, or the text of a flat error.
+    #[serde(borrow)]
+    message: Option<&'a RawValue>,
+    /// The response that one of its lifecycle events is about.
+    #[serde(borrow)]
+    response: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
-struct Choice<'a> {
+pub(super) struct Choice<'a> {
     index: Option<u32>,
     #[serde(borrow)]
     delta: Option<Delta<'a>>,
@@ -74,24 +56,28 @@ struct Delta<'a> {
 }
 
 #[derive(Deserialize)]
-struct ReportedUsage {
-    prompt_tokens: Option<u32>,
-    completion_tokens: Option<u32>,
-    prompt_tokens_details: Option<PromptDetails>,
-}
-
-#[derive(Deserialize)]
-struct PromptDetails {
-    cached_tokens: Option<u32>,
-}
-
-#[derive(Deserialize)]
 struct Timings {
     cache_n: Option<i64>,
     predicted_n: Option<i64>,
 }
 
+/// The message or response inside an event.
+#[derive(Deserialize)]
+struct Inner<'a> {
+    usage: Option<ReportedUsage>,
+    #[serde(borrow)]
+    error: Option<&'a RawValue>,
+}
+
 impl Choice<'_> {
+    pub(super) fn index(&self) -> u32 {
+        self.index.unwrap_or(0)
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.finish_reason.is_some()
+    }
+
     /// Empty content without a role is output: the end-of-text token, or part of a character.
     fn is_role_alone(&self) -> bool {
         let is_empty =
@@ -116,79 +102,95 @@ impl<'a> Payload<'a> {
     }
 
     pub(crate) fn is_error(&self) -> bool {
-        let says_error =
-            |json: Option<&RawValue>| json.is_some_and(|json| json.get() == "\"error\"");
-        self.is_error_that_clients_raise() || says_error(self.object) || says_error(self.kind)
+        let says_error = self.object.is_some_and(|json| json.get() == "\"error\"");
+        self.is_error_that_clients_raise() || says_error || matches!(self.kind(), "error" | FAILED)
     }
 
-    pub(crate) fn is_error_that_clients_raise(&self) -> bool {
+    pub(super) fn is_error_that_clients_raise(&self) -> bool {
         self.error.is_some_and(|json| !matches!(json.get(), "false" | "\"\"" | "{}"))
     }
 
-    pub(crate) fn is_usage_alone(&self) -> bool {
+    /// Whether this is the event with which a stream of responses ends badly.
+    pub(super) fn is_failed_response(&self) -> bool {
+        self.kind() == FAILED
+    }
+
+    /// The error that this event, whose text is `data`, stands for, as the body of an error reply.
+    pub(crate) fn error_body(&self, data: &[u8]) -> Vec<u8> {
+        match self.inner().and_then(|inner| inner.error) {
+            Some(error) => format!(r#"{{"error":{}}}"#, error.get()).into(),
+            None => data.to_vec(),
+        }
+    }
+
+    /// Whether engines send this event before they know that they can serve the request.
+    pub(crate) fn is_preamble(&self) -> bool {
+        matches!(
+            self.kind(),
+            "message_start"
+                | "ping"
+                | "response.created"
+                | "response.queued"
+                | "response.in_progress"
+        )
+    }
+
+    /// Whether this is an event of a stream of messages or responses.
+    pub(super) fn is_typed(&self) -> bool {
+        self.kind.is_some()
+    }
+
+    /// Whether this is the last event of a stream of messages or responses that went well.
+    pub(super) fn is_terminal(&self) -> bool {
+        matches!(self.kind(), "message_stop" | "response.completed" | "response.incomplete")
+    }
+
+    /// Whether this event of a stream of messages or responses carries output. `message_delta` does
+    /// not: it has only the stop reason and the counts.
+    pub(super) fn is_typed_output(&self) -> bool {
+        self.kind().ends_with("delta") && self.kind() != "message_delta"
+    }
+
+    pub(super) fn is_usage_alone(&self) -> bool {
         self.usage.is_some() && self.choices.as_ref().is_some_and(Vec::is_empty)
     }
 
-    pub(crate) fn finishes_a_choice(&self) -> bool {
-        self.choices().iter().any(|choice| choice.finish_reason.is_some())
+    /// A role chunk holds no token, and llama.cpp fills it with the last request's counts.
+    pub(super) fn is_role_alone(&self) -> bool {
+        !self.choices().is_empty() && self.choices().iter().all(Choice::is_role_alone)
     }
 
-    pub(crate) fn is_mid_choice(&self) -> bool {
-        !self.choices().is_empty() && !self.finishes_a_choice()
-    }
-
-    /// Whether a stream of responses or messages went well, if this is its last event.
-    pub(crate) fn ends_a_typed_stream(&self) -> Option<bool> {
-        match self.kind() {
-            "message_stop" | "response.completed" | "response.incomplete" => Some(true),
-            "response.failed" => Some(false),
-            _ => None,
-        }
+    pub(super) fn is_mid_choice(&self) -> bool {
+        !self.choices().is_empty() && !self.choices().iter().any(Choice::is_finished)
     }
 
     /// The counts for the whole request.
     pub(crate) fn usage(&self, edits: ReplyEdits) -> Usage {
-        let (reported, timings) = (self.usage.as_ref(), self.timings.as_ref());
-        let details = reported.and_then(|usage| usage.prompt_tokens_details.as_ref());
-        let mut usage = Usage::default();
-        usage.prompt_tokens = reported.and_then(|usage| usage.prompt_tokens);
-        usage.cached_tokens = details
-            .and_then(|details| details.cached_tokens)
-            .or_else(|| timings?.cache_n?.try_into().ok());
+        // A response's first events repeat its instructions and tools, and have no counts to read.
+        let has_counts = self.kind() == "message_start" || self.is_terminal();
+        let inner = if has_counts { self.inner().and_then(|inner| inner.usage) } else { None };
+        let reported = self.usage.as_ref().or(inner.as_ref());
+        let mut usage = reported.map(ReportedUsage::read).unwrap_or_default();
+        if let Some(Timings { cache_n, predicted_n }) = self.timings {
+            let count = |n: Option<i64>| u32::try_from(n?).ok();
+            usage.cached_tokens = usage.cached_tokens.or(count(cache_n));
+            usage.output_tokens = usage.output_tokens.or(count(predicted_n));
+        }
         usage.cached_tokens = edits.cached_tokens.or(match edits.cache_figure {
             CacheFigure::AsReported => usage.cached_tokens,
-            // Only usage in the shape of a completion's, which has `prompt_tokens`, would say.
+            // Only usage that gives the prompt's length would have said how much of it was cached.
             CacheFigure::AbsentOnAMiss => usage.cached_tokens.or(usage.prompt_tokens.map(|_| 0)),
             CacheFigure::Meaningless => None,
         });
-        usage.output_tokens = reported
-            .and_then(|usage| usage.completion_tokens)
-            .or_else(|| timings?.predicted_n?.try_into().ok());
         usage
     }
 
-    /// Tells `progress` what this event of a stream shows.
-    pub(crate) fn report(&self, edits: ReplyEdits, progress: &mut impl Progress) {
-        let choices = self.choices();
-        // A role chunk holds no token, and llama.cpp fills it with the last request's counts.
-        if !choices.is_empty() && choices.iter().all(Choice::is_role_alone) {
-            return;
-        }
-        if !choices.is_empty() || self.kind().ends_with("delta") {
-            progress.tokens_arrived();
-        }
-        let usage = self.usage(edits);
-        // Beside a choice, the engine counts that choice alone.
-        if let ([choice], Some(total)) = (choices, usage.output_tokens) {
-            progress.output(choice.index.unwrap_or(0), total);
-        }
-        if usage != Usage::default() {
-            progress.usage(usage);
-        }
+    pub(super) fn choices(&self) -> &[Choice<'a>] {
+        self.choices.as_deref().unwrap_or_default()
     }
 
-    fn choices(&self) -> &[Choice<'a>] {
-        self.choices.as_deref().unwrap_or_default()
+    fn inner(&self) -> Option<Inner<'a>> {
+        serde_json::from_str(self.response.or(self.message)?.get()).ok()
     }
 
     fn kind(&self) -> &str {

@@ -1,5 +1,6 @@
-//! Finds where server-sent events end.
+//! Finds where server-sent events end, and where their data lies.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
@@ -51,4 +52,28 @@ pub(crate) fn events(bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
         })?;
         Some(std::mem::replace(&mut start, end)..end)
     })
+}
+
+/// Where an event's data lies, if it is on one line.
+type Place = Option<Range<usize>>;
+
+/// An event's data.
+pub(crate) fn data_of(event: &[u8]) -> Option<(Cow<'_, [u8]>, Place)> {
+    let mut line_start = 0;
+    let line_ends = memchr::memchr_iter(b'\n', event).chain([event.len()]);
+    let mut places = line_ends.filter_map(|end| {
+        let line = &event[std::mem::replace(&mut line_start, end + 1)..end];
+        let value = line.strip_prefix(b"data:")?;
+        let value = value.strip_prefix(b" ").unwrap_or(value);
+        Some(end - value.len()..end - usize::from(value.ends_with(b"\r")))
+    });
+    let first = places.next()?;
+    let mut data = Cow::Borrowed(&event[first.clone()]);
+    let mut place = Some(first);
+    for more in places {
+        data.to_mut().push(b'\n');
+        data.to_mut().extend_from_slice(&event[more]);
+        place = None;
+    }
+    Some((data, place))
 }

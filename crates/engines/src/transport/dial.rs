@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, lookup_host};
@@ -14,6 +15,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
 
 use super::error::TransportError;
+use super::tunnel::tunnel;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a resolver may take before the addresses that it gave last are used.
@@ -39,18 +41,43 @@ static TLS: LazyLock<Result<TlsConnector, rustls::Error>> = LazyLock::new(|| {
 });
 
 /// Opens sockets to one host and port.
-pub(super) struct Dialer {
+pub(crate) struct Dialer {
     tls: bool,
     host: String,
     port: u16,
+    proxy: Option<Box<Proxy>>,
     /// The addresses of the last look-up that worked. They serve while the resolver does not, so that
     /// the router's own lack of DNS is not taken for a worker's fault.
     known: Mutex<Vec<SocketAddr>>,
 }
 
+struct Proxy {
+    dialer: Dialer,
+    authorization: Option<HeaderValue>,
+}
+
 impl Dialer {
-    pub(super) fn new(tls: bool, host: &str, port: u16) -> Self {
-        Self { tls, host: host.to_owned(), port, known: Mutex::default() }
+    pub(crate) fn new(tls: bool, host: &str, port: u16) -> Self {
+        Self { tls, host: host.to_owned(), port, proxy: None, known: Mutex::default() }
+    }
+
+    /// Reaches the host through a tunnel that the proxy at `to_proxy` opens.
+    pub(crate) fn through(self, to_proxy: Self, authorization: Option<HeaderValue>) -> Self {
+        Self { proxy: Some(Box::new(Proxy { dialer: to_proxy, authorization })), ..self }
+    }
+
+    /// The host and port as a `Host` header has them, without the scheme's usual port.
+    pub(super) fn authority(&self) -> String {
+        let usual_port = if self.tls { 443 } else { 80 };
+        if self.port == usual_port { self.bracketed_host() } else { self.host_and_port() }
+    }
+
+    fn host_and_port(&self) -> String {
+        format!("{}:{}", self.bracketed_host(), self.port)
+    }
+
+    fn bracketed_host(&self) -> String {
+        if self.host.contains(':') { format!("[{}]", self.host) } else { self.host.clone() }
     }
 
     pub(super) async fn connect(&self) -> Result<Box<dyn Socket>, TransportError> {
@@ -65,9 +92,22 @@ impl Dialer {
     }
 
     async fn open(&self) -> io::Result<Box<dyn Socket>> {
+        let Some(Proxy { dialer, authorization }) = self.proxy.as_deref() else {
+            return self.secure(self.open_tcp().await?).await;
+        };
+        let mut socket = dialer.secure(dialer.open_tcp().await?).await?;
+        tunnel(&mut socket, &self.host_and_port(), authorization.as_ref()).await?;
+        self.secure(socket).await
+    }
+
+    async fn open_tcp(&self) -> io::Result<TcpStream> {
         let look_up = async { Ok(lookup_host((&*self.host, self.port)).await?.collect()) };
         let stream = connect_to_any(&self.addresses(look_up).await?).await?;
         stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+
+    async fn secure(&self, stream: impl Socket + 'static) -> io::Result<Box<dyn Socket>> {
         if !self.tls {
             return Ok(Box::new(stream));
         }

@@ -7,6 +7,7 @@
 mod connection;
 mod dial;
 mod error;
+mod tunnel;
 mod wake_coalescer;
 
 use std::future::poll_fn;
@@ -26,7 +27,7 @@ use tokio::time::Instant;
 
 use self::connection::Connection;
 pub(crate) use self::connection::HUNG_AFTER;
-use self::dial::Dialer;
+pub(crate) use self::dial::Dialer;
 pub use self::error::TransportError;
 
 /// Engines close idle connections after 5 s; ours must go first.
@@ -55,16 +56,9 @@ pub(crate) struct Outgoing<'a> {
 }
 
 impl Origin {
-    pub(crate) fn new(tls: bool, host: &str, port: u16) -> Arc<Self> {
-        let name = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
-        let usual_port = if tls { 443 } else { 80 };
-        let authority = if port == usual_port { name } else { format!("{name}:{port}") };
-        Arc::new(Self {
-            dialer: Dialer::new(tls, host, port),
-            authority: authority.parse().ok(),
-            idle: Mutex::default(),
-            hung: Arc::default(),
-        })
+    pub(crate) fn new(dialer: Dialer) -> Arc<Self> {
+        let authority = dialer.authority().parse().ok();
+        Arc::new(Self { dialer, authority, idle: Mutex::default(), hung: Arc::default() })
     }
 
     pub(crate) async fn send(
@@ -108,7 +102,10 @@ impl Origin {
         *request.method_mut() = outgoing.method.clone();
         *request.uri_mut() = outgoing.path.clone();
         *request.headers_mut() = (outgoing.headers)();
-        request.headers_mut().extend(self.authority.clone().map(|value| (HOST, value)));
+        if let Some(authority) = &self.authority {
+            // A request to a proxy names the server behind it instead.
+            request.headers_mut().entry(HOST).or_insert_with(|| authority.clone());
+        }
         let (head, body) = connection.request(request, outgoing.read_timeout).await?.into_parts();
         Ok((head, Exchange { connection: Some(connection), body, origin: self.clone() }))
     }

@@ -55,3 +55,18 @@ async fn requests_on_a_worker_that_has_hung_fail_after_twenty_seconds_of_failed_
     assert!(began.elapsed() >= Duration::from_secs(20));
     assert!(request.await.unwrap().unwrap_err().why.contains("stopped answering"));
 }
+
+#[tokio::test]
+async fn an_engine_that_does_not_tokenize_in_time_is_left_alone() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string().parse().unwrap();
+    let endpoint = Engines::default().add("w".into(), address);
+    let ask = |_| endpoint.tokenize("{}".into());
+    let all = futures_util::future::join_all((0..20).map(ask));
+    tokio::time::pause();
+    let began = tokio::time::Instant::now();
+    assert!(all.await.iter().all(Result::is_err));
+    assert!(began.elapsed() <= Duration::from_millis(3001) && !endpoint.can_tokenize());
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    assert!(endpoint.can_tokenize());
+}

@@ -45,3 +45,17 @@ fn nesting_and_fields_are_bounded_but_brackets_in_strings_are_text() {
     assert!(Object::parse(crowded).unwrap_err().to_string().contains("more than 1024 fields"));
     assert!(matches!(Object::parse("{} {}"), Err(JsonError::Syntax(_))));
 }
+
+#[test]
+fn pythons_words_for_numbers_pass_as_they_are_written_and_only_as_values() {
+    let text =
+        r#"{"a": NaN, "logit_bias": {"5": -Infinity}, "b": "NaN \" Infinity", "c": Infinity}"#;
+    let body = Object::parse(text).unwrap();
+    let values = Vec::from_iter(body.fields().map(|(_, value)| value));
+    assert_eq!(values, ["NaN", r#"{"5": -Infinity}"#, r#""NaN \" Infinity""#, "Infinity"]);
+    for wrong in
+        [r#"{NaN: 1}"#, r#"{"a": Inf}"#, r#"{"a": NaNa}"#, r#"{"a": Né}"#, r#"{"a": "\é N"#]
+    {
+        assert!(Object::parse(wrong).is_err(), "{wrong}");
+    }
+}

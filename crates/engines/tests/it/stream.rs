@@ -1,51 +1,11 @@
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
-use warmlane_engines::{Api, ReplyEdits, StreamParser};
-use warmlane_host::{Progress, Usage};
+use warmlane_engines::{Api, ReplyEdits};
 
-use crate::support::{LLAMACPP, VLLM, body_of, exchanges};
-
-#[derive(Debug, Default, PartialEq)]
-struct Heard {
-    relayed: Vec<u8>,
-    events_with_tokens: u32,
-    outputs: BTreeMap<u32, Vec<u32>>,
-    usage: Usage,
-    endings: Vec<&'static str>,
-}
-
-impl Progress for Heard {
-    fn tokens_arrived(&mut self) {
-        self.events_with_tokens += 1;
-    }
-
-    fn output(&mut self, choice: u32, total: u32) {
-        self.outputs.entry(choice).or_default().push(total);
-    }
-
-    fn usage(&mut self, usage: Usage) {
-        self.usage.update(usage);
-    }
-
-    fn complete(&mut self) {
-        self.endings.push("complete");
-    }
-
-    fn fail(&mut self, _: &str) {
-        self.endings.push("fail");
-    }
-}
+use crate::support::{Heard, LLAMACPP, VLLM, body_of, exchanges, relay_as};
 
 fn relay(stream: &str, piece_bytes: usize, edits: ReplyEdits) -> Heard {
-    let (mut parser, mut heard) = (StreamParser::new(Api::Chat, edits), Heard::default());
-    for piece in stream.as_bytes().chunks(piece_bytes) {
-        let relayed = parser.push(Bytes::copy_from_slice(piece), &mut heard);
-        heard.relayed.extend(relayed);
-    }
-    let last = parser.finish(&mut heard);
-    heard.relayed.extend(last);
-    heard
+    relay_as(Api::Chat, stream, piece_bytes, edits)
 }
 
 fn whole(stream: &str) -> Heard {
@@ -139,4 +99,14 @@ fn an_error_that_names_an_address_is_replaced_and_a_failed_response_is_a_failure
     let heard = whole("data: {\"error\":{\"message\":\"lost 10.1.2.3:8998\"}}\n\n");
     assert!(text(&heard).contains("worker_failed") && !text(&heard).contains("10.1.2.3"));
     assert_eq!(whole("data: {\"type\":\"response.failed\"}\n\n").endings, ["fail"]);
+}
+
+#[test]
+fn a_stream_is_whole_without_its_done_only_if_every_choice_has_finished() {
+    let chunk = |index: u32, reason: &str| {
+        format!("data: {{\"choices\":[{{\"index\":{index},\"finish_reason\":{reason}}}]}}\n\n")
+    };
+    let first_of_two = [chunk(0, "null"), chunk(1, "null"), chunk(0, "\"stop\"")].concat();
+    assert_eq!(whole(&first_of_two).endings, ["fail"]);
+    assert_eq!(whole(&(first_of_two + &chunk(1, "\"length\""))).endings, ["complete"]);
 }

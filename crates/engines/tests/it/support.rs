@@ -1,9 +1,13 @@
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
+use warmlane_engines::{Api, ReplyEdits, StreamParser};
+use warmlane_host::{Progress, Usage};
 
 pub(crate) const VLLM: &str = include_str!("../fixtures/live-vllm-0.33.0-http.jsonl");
 pub(crate) const LLAMACPP: &str = include_str!("../fixtures/live-llamacpp-b9222-http.jsonl");
@@ -43,4 +47,46 @@ pub(crate) async fn serve(
         }
     });
     (url, heads)
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Heard {
+    pub(crate) relayed: Vec<u8>,
+    pub(crate) events_with_tokens: u32,
+    pub(crate) outputs: BTreeMap<u32, Vec<u32>>,
+    pub(crate) usage: Usage,
+    pub(crate) endings: Vec<&'static str>,
+}
+
+impl Progress for Heard {
+    fn tokens_arrived(&mut self) {
+        self.events_with_tokens += 1;
+    }
+
+    fn output(&mut self, choice: u32, total: u32) {
+        self.outputs.entry(choice).or_default().push(total);
+    }
+
+    fn usage(&mut self, usage: Usage) {
+        self.usage.update(usage);
+    }
+
+    fn complete(&mut self) {
+        self.endings.push("complete");
+    }
+
+    fn fail(&mut self, _: &str) {
+        self.endings.push("fail");
+    }
+}
+
+pub(crate) fn relay_as(api: Api, stream: &str, piece_bytes: usize, edits: ReplyEdits) -> Heard {
+    let (mut parser, mut heard) = (StreamParser::new(api, edits), Heard::default());
+    for piece in stream.as_bytes().chunks(piece_bytes) {
+        let relayed = parser.push(Bytes::copy_from_slice(piece), &mut heard);
+        heard.relayed.extend(relayed);
+    }
+    let last = parser.finish(&mut heard);
+    heard.relayed.extend(last);
+    heard
 }

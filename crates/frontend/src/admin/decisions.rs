@@ -7,25 +7,56 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 use tracing::Instrument;
 use warmlane_core::RequestId;
+use warmlane_engines::{Api, Call};
 use warmlane_observe::{Decided, DecisionJson, Ended, Story};
+use warmlane_prompt::RequestKind;
 
 use super::{Name, Shared, name_of};
 use crate::error::{ApiError, json_response, quoted};
 use crate::identity::{offered_id, span_for};
+use crate::intake::kind_of;
 
 const DEFAULT_LIMIT: usize = 100;
 
+/// Where a request would go. `?path=/v1/messages` names its API, if the body does not show that.
 pub(super) async fn query(State(frontend): Shared, request: Request) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
+    let api = parameter(head.uri.query(), "path").map(|path| {
+        let api = Api::ALL.iter().find(|api| api.path() == path);
+        api.copied().ok_or_else(|| {
+            let message =
+                format!("{} is not the path of an API that the router reads", quoted(&path));
+            ApiError::bad_request("invalid_query", message)
+        })
+    });
+    let api = api.transpose()?;
     let id = offered_id(&head.headers).unwrap_or_else(RequestId::anonymous);
     let span = span_for(&id, &head.headers);
-    let with_hints = !frontend.access().ignore_hints;
     let decide = async {
-        let (route, job) = frontend.take_in(id, None, head, body, with_hints).await?;
+        let arrival = frontend.read_request(Api::Chat, head, body).await?;
+        let kind = api.map_or_else(|| kind_by_fields(&arrival.call), kind_of);
+        let (route, job) = frontend.make_job(id, arrival, kind).await?;
         let decided = frontend.host.query(route.pools(), &job)?;
         Ok(json_response(StatusCode::OK, &DecisionJson::whole(&decided)))
     };
     decide.instrument(span).await
+}
+
+fn kind_by_fields(call: &Call) -> RequestKind {
+    let has = |key| call.body().get(key).is_some();
+    if has("messages") {
+        if has("system") { RequestKind::Messages } else { RequestKind::Chat }
+    } else if has("input") {
+        RequestKind::Responses
+    } else {
+        RequestKind::Completion
+    }
+}
+
+fn parameter(query: Option<&str>, name: &str) -> Option<String> {
+    let mut pairs = query?.split('&').filter_map(|pair| pair.split_once('='));
+    let (_, value) = pairs.find(|(key, _)| *key == name)?;
+    Some(percent_decode_str(&value.replace('+', " ")).decode_utf8_lossy().into_owned())
 }
 
 pub(super) async fn of_request(State(frontend): Shared, id: Name) -> Result<Response, ApiError> {
@@ -43,11 +74,7 @@ pub(super) async fn latest(
     State(frontend): Shared,
     RawQuery(query): RawQuery,
 ) -> Result<Response, ApiError> {
-    let parameter = |name: &str| {
-        let mut pairs = query.as_deref()?.split('&').filter_map(|pair| pair.split_once('='));
-        let (_, value) = pairs.find(|(key, _)| *key == name)?;
-        Some(percent_decode_str(&value.replace('+', " ")).decode_utf8_lossy().into_owned())
-    };
+    let parameter = |name| parameter(query.as_deref(), name);
     let limit = parameter("limit").map_or(Ok(DEFAULT_LIMIT), |limit| limit.parse());
     let limit = limit
         .map_err(|_| ApiError::bad_request("invalid_query", "limit must be a whole number"))?;

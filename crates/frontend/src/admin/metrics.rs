@@ -20,6 +20,7 @@ pub(super) async fn scrape(State(frontend): Shared) -> Response {
     }
     let help = "Bytes of request bodies that the router holds.";
     gauges.add("warmlane_body_bytes", help, &[], frontend.budget.held() as f64);
+    frontend.tokenize_counts.add_to(&mut gauges);
     frontend.more_gauges.iter().for_each(|add| add(&mut gauges));
     let text = frontend.recorder.metrics().render(gauges);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()

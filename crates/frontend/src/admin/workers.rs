@@ -75,6 +75,7 @@ fn describe(report: &Report) -> Value {
         "block_size": report.block_size.map(|size| size.get()),
         "kv_tokens": facts.and_then(|facts| facts.kv_tokens),
         "index": if report.exact { "events" } else { "approximate" },
+        "tokenizer": if report.engine_tokenizes { "engine" } else { "router" },
         "active_requests": report.active_requests,
         "active_blocks": tidy(report.active_blocks),
         "prefill_tokens": report.prefill_tokens,

@@ -21,7 +21,7 @@ use warmlane_observe::Observer;
 use self::coalesce_wakes::coalesce_wakes;
 use self::write_timeout::WriteTimeout;
 use crate::Limits;
-use crate::error::ApiError;
+use crate::error::{ApiError, Shape};
 
 /// The largest request head, and about the most that is buffered for a slow reader.
 const BUFFER_BYTES: usize = 64 * 1024;
@@ -110,7 +110,7 @@ async fn serve_connection(
 }
 
 async fn refuse(mut stream: TcpStream, error: &ApiError) -> std::io::Result<()> {
-    let body = error.body().to_string();
+    let body = error.body(Shape::OpenAi).to_string();
     let reply = format!(
         "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n\
          connection: close\r\ncontent-length: {}\r\n\r\n{body}",

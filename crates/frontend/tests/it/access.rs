@@ -1,10 +1,11 @@
 use warmlane_engines::Api;
-use warmlane_frontend::Access;
+use warmlane_frontend::{Access, ApiConfig};
 
 use crate::support::*;
 
 async fn locked() -> Rig {
-    let (rig, mut access) = (Rig::new(|frontend| frontend).await, Access::default());
+    let api = ApiConfig::default().with_forwarded("/extra").unwrap();
+    let (rig, mut access) = (Rig::new(|frontend| frontend.with_api(api)).await, Access::default());
     access.api_keys = vec!["first".into(), "second".into()];
     access.admin_token = Some("token".into());
     rig.frontend.set_access(access);
@@ -15,7 +16,17 @@ async fn locked() -> Rig {
 async fn every_route_that_reaches_a_worker_or_names_a_model_needs_a_key() {
     let rig = locked().await;
     let mut lines = Vec::from_iter(Api::ALL.iter().map(|api| format!("POST {}", api.path())));
-    lines.extend(["GET /v1/models", "GET /v1/models/m"].map(String::from));
+    let others = [
+        "GET /v1/models",
+        "GET /v1/models/m",
+        "POST /v1/messages/count_tokens",
+        "POST /v1/rerank",
+        "GET /v1/responses/resp_1",
+        "POST /v1/responses/resp_1/cancel",
+        "POST /extra",
+        "GET /extra",
+    ];
+    lines.extend(others.map(String::from));
     for line in &lines {
         for wrong in ["", "Bearer ", "Bearer firs", "Bearer first1", "Basic first", "Bearer token"]
         {

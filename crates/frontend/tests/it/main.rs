@@ -3,4 +3,6 @@
 mod access;
 mod admin;
 mod requests;
+mod routes;
+mod stored;
 mod support;

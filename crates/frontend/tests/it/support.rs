@@ -41,7 +41,8 @@ impl Rig {
         }));
         let (engines, recorder) = (Engines::default(), Arc::new(Recorder::new()));
         let host = Host::new(engines.clone()).with_observer(recorder.clone());
-        let frontend = Frontend::new(fleet.clone(), Arc::new(host), recorder);
+        let frontend =
+            Frontend::new(fleet.clone(), Arc::new(host), recorder).with_engines(engines.clone());
         Self { frontend: Arc::new(finish(frontend)), fleet, engines, received: Arc::default() }
     }
 
@@ -59,12 +60,25 @@ impl Rig {
         models: &[&str],
         answer: impl Fn(&Received) -> (StatusCode, Value) + Clone + Send + Sync + 'static,
     ) {
+        self.add_from(name, models[0], models, answer).await;
+    }
+
+    /// Adds a healthy worker that has loaded `source`, and lists it as `models`.
+    pub(crate) async fn add_from(
+        &self,
+        name: &'static str,
+        source: &str,
+        models: &[&str],
+        answer: impl Fn(&Received) -> (StatusCode, Value) + Clone + Send + Sync + 'static,
+    ) {
         let received = self.received.clone();
         let engine = axum::Router::new().fallback(async move |head: Parts, body: Bytes| {
             let request = Received { worker: name, head, body };
             let (status, reply) = answer(&request);
             received.lock().push(request);
-            (status, [("content-type", "application/json")], reply.to_string()).into_response()
+            let headers =
+                [("content-type", "application/json"), ("access-control-allow-origin", "*")];
+            (status, headers, reply.to_string()).into_response()
         });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let spec: WorkerSpec =
@@ -72,7 +86,8 @@ impl Rig {
         tokio::spawn(axum::serve(listener, engine).into_future());
         self.engines.add(name.into(), spec.address.clone());
         let worker = self.fleet.add(spec).unwrap();
-        let cards = models.iter().copied().map(ModelCard::new).collect();
+        let mut cards = Vec::from_iter(models.iter().copied().map(ModelCard::new));
+        cards[0].source = Some(source.to_owned());
         self.fleet.enrol(&worker, Facts::new(EngineKind::Generic, cards));
         self.fleet.probed(&worker, Ok(()));
     }

@@ -12,7 +12,7 @@ pub struct TokenizerConfig {
 }
 
 impl TokenizerConfig {
-    /// Loads the tokenizer of `model` from a folder or a hub id. With `None`, that holds for every
+    /// Loads the tokenizer of `model` from a folder, a hub id or `ID@REVISION`. With `None`, that holds for every
     /// model that has no setting of its own.
     pub fn with_tokenizer(mut self, model: Option<&str>, folder_or_hub_id: &str) -> Self {
         self.tokenizers.set(model, folder_or_hub_id);

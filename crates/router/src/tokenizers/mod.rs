@@ -1,6 +1,7 @@
 //! Loads each model's tokenizer, and checks it against each worker's own.
 
 mod config;
+mod consensus;
 mod load;
 mod models;
 mod vetting;

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 use tokio::sync::watch;
+use warmlane_core::EngineKind;
 use warmlane_fleet::Fleet;
 use warmlane_frontend::{TokenizerState, Tokenizers};
-use warmlane_prompt::Tokenizer;
+use warmlane_prompt::{EngineSettings, Tokenizer};
 
 use super::config::TokenizerConfig;
+use super::consensus::Consensus;
 use super::load::{Model, load};
 use crate::task::Task;
 
@@ -23,7 +25,13 @@ type Loaded = Option<Result<Arc<Tokenizer>, String>>;
 
 pub(crate) struct ModelTokenizers {
     config: Arc<TokenizerConfig>,
-    by_model: RwLock<HashMap<String, (watch::Receiver<Loaded>, Task)>>,
+    by_model: RwLock<HashMap<String, Entry>>,
+}
+
+struct Entry {
+    loaded: watch::Receiver<Loaded>,
+    by_engine: HashMap<EngineKind, Arc<Consensus>>,
+    _loading: Task,
 }
 
 impl ModelTokenizers {
@@ -38,14 +46,31 @@ impl ModelTokenizers {
         by_model.retain(|name, _| served.contains_key(name));
         for (name, model) in served {
             by_model.entry(name).or_insert_with(|| {
-                let (sender, receiver) = watch::channel(None);
-                (receiver, Task::spawn(keep_trying(model, self.config.clone(), sender)))
+                let (sender, loaded) = watch::channel(None);
+                let _loading = Task::spawn(keep_trying(model, self.config.clone(), sender));
+                Entry { loaded, by_engine: HashMap::new(), _loading }
             });
         }
     }
 
     pub(crate) fn loaded(&self, model: &str) -> Loaded {
-        self.by_model.read().get(model)?.0.borrow().clone()
+        self.by_model.read().get(model)?.loaded.borrow().clone()
+    }
+
+    /// Where `model`'s workers of kind `engine` have their say, while the model is served.
+    pub(super) fn consensus(&self, model: &str, engine: EngineKind) -> Option<Arc<Consensus>> {
+        self.with_consensus(model, engine, Arc::clone).or_else(|| {
+            Some(self.by_model.write().get_mut(model)?.by_engine.entry(engine).or_default().clone())
+        })
+    }
+
+    fn with_consensus<T>(
+        &self,
+        model: &str,
+        engine: EngineKind,
+        read: impl FnOnce(&Arc<Consensus>) -> T,
+    ) -> Option<T> {
+        self.by_model.read().get(model)?.by_engine.get(&engine).map(read)
     }
 }
 
@@ -57,16 +82,29 @@ impl Tokenizers for ModelTokenizers {
             Some(Err(_)) => TokenizerState::Missing,
         }
     }
+
+    fn differs_from(&self, model: &str, engine: EngineKind) -> bool {
+        self.with_consensus(model, engine, |consensus| consensus.differs()).unwrap_or(false)
+    }
+
+    fn engine_settings(&self, model: &str, engine: EngineKind) -> Option<Arc<EngineSettings>> {
+        self.with_consensus(model, engine, |consensus| consensus.settings.read().clone())?
+    }
 }
 
 fn served_models(fleet: &Fleet) -> HashMap<String, Model> {
     let mut models = HashMap::new();
     for route in fleet.routes() {
         let name = route.model().to_owned();
-        let model = models.entry(name.clone()).or_insert(Model { names: vec![name], source: None });
+        let model = models.entry(name.clone()).or_insert(Model {
+            names: vec![name],
+            source: None,
+            revision: None,
+        });
         let card = route.card();
         if card.id == route.model() || model.source.is_none() && !card.adapter {
             model.source.clone_from(&card.source);
+            model.revision.clone_from(&card.revision);
         }
         if !card.adapter {
             model.names.push(card.id.clone());

@@ -1,6 +1,9 @@
 //! The router as another program embeds it, over simulated engines.
 
+mod agents;
 mod embedding;
 mod membership;
 mod restart;
+mod stored;
 mod support;
+mod tokenizing;

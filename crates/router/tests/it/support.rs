@@ -4,6 +4,7 @@ use http::{Request, StatusCode};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use tower::ServiceExt;
+use warmlane_core::EngineKind;
 use warmlane_router::axum::body::Body;
 use warmlane_router::{Builder, Report, Router, State, WorkerSpec, axum};
 use warmlane_sim::{Profile, ServerConfig, SimServer};
@@ -63,6 +64,7 @@ pub(crate) fn worker(router: &Router, name: &str) -> Report {
 pub(crate) struct Reply {
     pub(crate) status: StatusCode,
     pub(crate) worker: String,
+    /// The JSON body, or else the text of a stream.
     pub(crate) body: Value,
 }
 
@@ -70,12 +72,10 @@ pub(crate) async fn send(routes: axum::Router, method: &str, path: &str, body: &
     let request = Request::builder().method(method).uri(path).body(Body::from(body.to_string()));
     let (head, body) = routes.oneshot(request.unwrap()).await.unwrap().into_parts();
     let worker = head.headers.get("x-warmlane-worker").map(|name| name.to_str().unwrap().into());
-    let body = serde_json::from_slice(&body.collect().await.unwrap().to_bytes());
-    Reply {
-        status: head.status,
-        worker: worker.unwrap_or_default(),
-        body: body.unwrap_or_default(),
-    }
+    let bytes = body.collect().await.unwrap().to_bytes();
+    let body =
+        serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into());
+    Reply { status: head.status, worker: worker.unwrap_or_default(), body }
 }
 
 /// Sends a chat of about ten blocks that begins like no other `seed`'s.
@@ -90,4 +90,42 @@ pub(crate) async fn warm(router: &Router, seed: u32) -> usize {
     let name = chat(router, seed).await.worker;
     until(|| worker(router, &name).events.stored >= 10).await;
     worker(router, &name).indexed_blocks
+}
+
+pub(crate) async fn post(router: &Router, path: &str, body: &Value) -> Reply {
+    send(router.public_routes(), "POST", path, body).await
+}
+
+/// The latest decision, and how its request ended.
+pub(crate) async fn last_request(router: &Router) -> (Value, Value) {
+    let ask = async |path: &str| send(router.admin_routes(), "GET", path, &Value::Null).await.body;
+    let latest = ask("/admin/decisions?limit=1").await;
+    let id = latest["decisions"][0]["request_id"].as_str().unwrap();
+    let story = ask(&format!("/admin/decisions/{id}")).await;
+    (latest["decisions"][0].clone(), story["endings"][0].clone())
+}
+
+/// The value of the series whose line begins with `series`.
+pub(crate) async fn metric(router: &Router, series: &str) -> f64 {
+    let text = send(router.admin_routes(), "GET", "/metrics", &Value::Null).await.body;
+    let line = text.as_str().unwrap().lines().find(|line| line.starts_with(series)).unwrap();
+    line.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+pub(crate) async fn engines_as(kind: EngineKind, count: usize) -> Vec<SimServer> {
+    let start = |_| {
+        engine_with(move |config| {
+            config.engine = kind;
+            config.response_store = true;
+        })
+    };
+    futures_util::future::join_all((0..count).map(start)).await
+}
+
+/// A router whose workers `a`, `b`, … are `engines`.
+pub(crate) async fn router_over(engines: &[SimServer]) -> Router {
+    let named = |(engine, name): (&SimServer, char)| {
+        spec(engine, &format!("name={name},role={}", engine.config().role))
+    };
+    started(Router::builder().workers(engines.iter().zip('a'..).map(named))).await
 }

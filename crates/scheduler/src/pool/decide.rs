@@ -67,6 +67,11 @@ impl Pool {
             let open = if narrows { &*narrowed } else { &group.available };
             let first = candidates.len();
             candidates.extend(self.describe(open, &view, found, snapshot.sharers, now));
+            if ask.home.is_some() {
+                for one in &mut candidates[first..] {
+                    one.device_tokens = one.device_tokens.max(cached_at_home(ask, &view));
+                }
+            }
             credit_slower_tiers(&mut candidates[first..], found, layout);
         }
         if snapshot.layouts.len() > 1 {
@@ -128,9 +133,10 @@ impl Pool {
         let view = view_for(ask, self.member(slot)?.member.layout);
         let layout = snapshot.layouts.iter().position(|&layout| layout == view.layout())?;
         let chosen = deliverable_tokens(&view, matches[layout].expected[slot.index()]);
+        let chosen = chosen.max(cached_at_home(ask, &view));
         let (id, roster) = (ask.id.clone(), snapshot.roster.clone());
         let decision = Decision::new(id, self.config.role, view.tokens(), card, row, roster)?
-            .with_cached_tokens(best.tokens, chosen);
+            .with_cached_tokens(best.tokens.max(cached_at_home(ask, &view)), chosen);
         Some(Choice { decision, winner, layout, view })
     }
 
@@ -166,6 +172,14 @@ fn credit_slower_tiers(candidates: &mut [Candidate], found: &PrefixMatch, layout
         let through_disk = through_host + tokens(Tier::Disk);
         one.host_tokens = through_host.saturating_sub(one.device_tokens);
         one.disk_tokens = through_disk.saturating_sub(one.device_tokens + one.host_tokens);
+    }
+}
+
+/// The part of [`Ask::cached_at_home`] that an engine could reuse.
+fn cached_at_home(ask: &Ask, view: &View) -> u32 {
+    match ask.home {
+        Some(_) => deliverable_tokens(view, ask.cached_at_home / view.layout().block_size().get()),
+        None => 0,
     }
 }
 

@@ -1,0 +1,103 @@
+//! What the public port offers beyond the engines' usual routes and names.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use http::{HeaderValue, Uri};
+
+/// The name of the alias, and the origin, that stands for all others.
+const ANY: &str = "*";
+
+/// Aliases of models, further routes to forward, and the browser origins that may call them.
+#[derive(Clone, Debug, Default)]
+pub struct ApiConfig {
+    aliases: BTreeMap<String, String>,
+    pub(crate) forwarded: BTreeSet<String>,
+    pub(crate) origins: Vec<HeaderValue>,
+}
+
+/// Why a part of an [`ApiConfig`] was refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ApiConfigError {
+    /// An alias or its model has no name.
+    #[error("an alias needs a name and a model, as in NAME=MODEL")]
+    Alias,
+    /// This is not the plain path of one route.
+    #[error("{0:?} is not the path of one route, such as /v1/chat/completions/batch")]
+    Path(String),
+    /// This is not an origin as browsers send it.
+    #[error("{0:?} is not an origin, such as https://app.example.com, or *")]
+    Origin(String),
+}
+
+impl ApiConfig {
+    /// Serves requests for `name` by `model`, whose own name the engine then gets. The name `*` stands
+    /// for every name that is neither served nor an alias.
+    ///
+    /// # Errors
+    /// If either name is empty.
+    pub fn with_alias(mut self, name: &str, model: &str) -> Result<Self, ApiConfigError> {
+        if name.is_empty() || model.is_empty() {
+            return Err(ApiConfigError::Alias);
+        }
+        self.aliases.insert(name.to_owned(), model.to_owned());
+        Ok(self)
+    }
+
+    /// Passes on `GET` and `POST` requests for the engine route `path`, which is matched exactly. Every
+    /// client can then reach it, so it should be none that administers the engine.
+    ///
+    /// # Errors
+    /// If `path` is not a plain, absolute path.
+    pub fn with_forwarded(mut self, path: &str) -> Result<Self, ApiConfigError> {
+        let is_plain = |segment: &str| {
+            segment.bytes().any(|byte| byte != b'.')
+                && segment
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-._~:".contains(&byte))
+        };
+        if !path.strip_prefix('/').is_some_and(|rest| rest.split('/').all(is_plain)) {
+            return Err(ApiConfigError::Path(path.to_owned()));
+        }
+        self.forwarded.insert(path.to_owned());
+        Ok(self)
+    }
+
+    /// Lets pages from `origin` call the public port. The origin `*` lets every page do so.
+    ///
+    /// # Errors
+    /// If `origin` is more or less than a scheme, a host and perhaps a port.
+    pub fn with_cors_origin(mut self, origin: &str) -> Result<Self, ApiConfigError> {
+        // Browsers send an origin in lower case, and without a closing slash.
+        let tidy = origin.trim_end_matches('/').to_ascii_lowercase();
+        let is_bare = |uri: Uri| match (uri.scheme(), uri.authority()) {
+            (Some(scheme), Some(host)) => tidy == format!("{scheme}://{host}"),
+            _ => false,
+        };
+        let is_origin =
+            tidy == ANY || !tidy.contains(['*', '@']) && tidy.parse().is_ok_and(is_bare);
+        match HeaderValue::try_from(&tidy) {
+            Ok(value) if is_origin => self.origins.push(value),
+            _ => return Err(ApiConfigError::Origin(origin.to_owned())),
+        }
+        Ok(self)
+    }
+
+    /// The model that `name` is an alias of.
+    pub(crate) fn alias(&self, name: &str) -> Option<&str> {
+        self.aliases.get(name).map(String::as_str)
+    }
+
+    /// The model for names that lead nowhere else.
+    pub(crate) fn fallback_model(&self) -> Option<&str> {
+        self.alias(ANY)
+    }
+
+    pub(crate) fn alias_names(&self) -> impl Iterator<Item = &str> {
+        self.aliases.keys().map(String::as_str).filter(|name| *name != ANY)
+    }
+
+    pub(crate) fn allows_any_origin(&self) -> bool {
+        self.origins.iter().any(|origin| origin == ANY)
+    }
+}

@@ -1,0 +1,223 @@
+//! From an HTTP request to a job for the host.
+
+mod model;
+mod views;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use http::StatusCode;
+use http::header::CONTENT_ENCODING;
+use http::request::Parts;
+use tokio::time::Instant;
+use warmlane_core::{EngineKind, PoolRole, RequestId};
+use warmlane_engines::{Api, Call};
+use warmlane_fleet::{Route, Worker};
+use warmlane_host::Job;
+use warmlane_prompt::RequestKind;
+use warmlane_scheduler::Ask;
+
+pub(crate) use self::views::TokenizeCounts;
+use self::views::Views;
+use crate::body;
+use crate::error::ApiError;
+use crate::frontend::Frontend;
+use crate::hints::Hints;
+
+/// Work on a larger body than this could hold up other streams for several milliseconds, so it is done
+/// off the runtime's threads.
+const LARGE_BODY_BYTES: usize = 128 << 10;
+
+/// A request whose body has been read and checked.
+pub(crate) struct Arrival {
+    pub(crate) call: Call,
+    pub(crate) hints: Option<Hints>,
+    received: Instant,
+}
+
+impl Frontend {
+    /// Reads a request to `api`. For [`Api::Other`], the path is the request's own.
+    pub(crate) async fn read_request(
+        &self,
+        api: Api,
+        head: Parts,
+        body: Body,
+    ) -> Result<Arrival, ApiError> {
+        let Parts { method, uri, headers, .. } = head;
+        let (body, reservation) = body::read(body, &headers, &self.budget, &self.limits).await?;
+        let received = Instant::now();
+        let hints =
+            if self.access().ignore_hints { None } else { Some(Hints::from_headers(&headers)?) };
+        let is_compressed =
+            headers.get(CONTENT_ENCODING).is_some_and(|coding| coding != "identity");
+        let parsed = self.off_thread_if_large(body.len(), move || {
+            let call = match api {
+                Api::Other => Call::to_route(method, uri.path(), headers, body),
+                _ => Call::new(api, headers, body),
+            };
+            call.map(|call| call.with_query(uri.query()).holding(reservation))
+        });
+        match parsed.await? {
+            Ok(call) => Ok(Arrival { call, hints, received }),
+            Err(_) if is_compressed => {
+                let message = "the body is compressed; send it without Content-Encoding";
+                Err(ApiError::rejection(
+                    StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                    "compressed_body",
+                    message,
+                ))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Finds the request's pools and its prompt, which is of `kind`.
+    pub(crate) async fn make_job(
+        self: &Arc<Self>,
+        id: RequestId,
+        arrival: Arrival,
+        kind: RequestKind,
+    ) -> Result<(Arc<Route>, Job<Call>), ApiError> {
+        let Arrival { call, hints, received } = arrival;
+        let (call, in_turn) = self.route_call(call)?;
+        let mut ask = Ask::new(id, Default::default());
+        ask.streamed = call.streamed();
+        if let Some(hints) = hints {
+            hints.apply(call.body(), &mut ask);
+        }
+        let mut only_worker =
+            ask.pin.as_deref().map(|name| self.pinned_worker(name)).transpose()?;
+        let mut history = None;
+        if kind == RequestKind::Responses
+            && let Some(found) = self.find_previous(&call, &in_turn, only_worker.as_deref()).await
+        {
+            only_worker = self.fleet.worker(found.home.worker());
+            ask.home = Some(found.home);
+            ask.cached_at_home = found.tokens;
+            history = Some(found.tokens);
+        }
+
+        let routes = self.routes_to_compare(in_turn, only_worker.as_deref());
+        let (frontend, size) = (self.clone(), call.body_len());
+        let viewed = self.off_thread_if_large(size, move || {
+            let view = |route: Arc<Route>| match history {
+                // Only the engine has the history, so no block of the prompt can be hashed.
+                Some(tokens) => {
+                    (Views::of_length(&route, tokens.saturating_add(new_tokens(&call))), route)
+                }
+                None => (frontend.local_views(&call, kind, &route), route),
+            };
+            (routes.into_iter().map(view).collect(), call)
+        });
+        let (viewed, call) = viewed.await?;
+        let (views, route) = cheapest(viewed, &ask);
+        let (prompt, untokenized) = self.finish_views(views, &route).await;
+
+        ask.prompt = prompt;
+        ask.allow = route.allow().cloned();
+        let splittable = ask.home.is_none() && is_splittable(&call, &route);
+        let mut job = Job::new(ask, call);
+        if let Some(worker) = only_worker {
+            job.pinned_role = worker.spec().role;
+        }
+        job.splittable = splittable;
+        job.untokenized = untokenized;
+        job.received = received;
+        Ok((route, job))
+    }
+
+    pub(crate) fn pinned_worker(&self, name: &str) -> Result<Arc<Worker>, ApiError> {
+        self.fleet.worker(name).ok_or_else(|| {
+            let message = "x-warmlane-worker names a worker that the router does not have";
+            ApiError::bad_request("unknown_worker", message)
+        })
+    }
+
+    /// The routes that could serve a request, beginning with `in_turn`. There are several only where
+    /// workers give one name to different models.
+    fn routes_to_compare(
+        &self,
+        in_turn: Arc<Route>,
+        only_worker: Option<&Worker>,
+    ) -> Vec<Arc<Route>> {
+        let mut routes = self.fleet.routes_of(&in_turn.card().id);
+        routes.retain(|route| route.model() != in_turn.model());
+        routes.insert(0, in_turn);
+        if routes.len() > 1
+            && let Some(worker) = only_worker
+            && let Some(its_own) =
+                routes.iter().find(|route| route.workers().contains(worker.name()))
+        {
+            return vec![its_own.clone()];
+        }
+        routes
+    }
+
+    /// Runs `work` on a body of `size` bytes. Large ones take turns on threads of their own.
+    async fn off_thread_if_large<T: Send + 'static>(
+        &self,
+        size: usize,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        if size <= LARGE_BODY_BYTES {
+            return Ok(work());
+        }
+        let turn = self.large_intake.clone().acquire_owned().await;
+        let done = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            work()
+        });
+        done.await.map_err(|_| {
+            let message = "the router failed while reading the request";
+            ApiError::rejection(StatusCode::INTERNAL_SERVER_ERROR, "internal", message)
+        })
+    }
+}
+
+/// How the prompt of a request to `api` is read.
+pub(crate) fn kind_of(api: Api) -> RequestKind {
+    match api {
+        Api::Chat => RequestKind::Chat,
+        Api::Completions => RequestKind::Completion,
+        Api::Messages => RequestKind::Messages,
+        Api::Responses => RequestKind::Responses,
+        _ => RequestKind::Other,
+    }
+}
+
+/// About how many tokens a follow-up adds to the stored response that it continues.
+fn new_tokens(call: &Call) -> u32 {
+    u32::try_from(call.body().get("input").map_or(0, str::len).div_ceil(4)).unwrap_or(u32::MAX)
+}
+
+/// The route whose best worker would cost the least. The first of equals wins.
+fn cheapest(mut viewed: Vec<(Views, Arc<Route>)>, ask: &Ask) -> (Views, Arc<Route>) {
+    let cost = |(views, route): &(Views, Arc<Route>)| {
+        let mut ask = ask.clone();
+        ask.prompt = views.prompt();
+        ask.allow = route.allow().cloned();
+        let roles = [PoolRole::Aggregated, PoolRole::Prefill, PoolRole::Decode];
+        let decision = roles.iter().find_map(|&role| route.pools().get(role)?.query(&ask).ok());
+        match decision {
+            Some(decision) if route.pools().can_serve() => decision.winner_row().logit(),
+            _ => f64::INFINITY,
+        }
+    };
+    let mut best = 0;
+    if viewed.len() > 1 {
+        let costs = viewed.iter().map(cost).enumerate();
+        best = costs.min_by(|(_, a), (_, b)| a.total_cmp(b)).map_or(0, |(index, _)| index);
+    }
+    viewed.swap_remove(best)
+}
+
+/// Whether one worker may compute the prompt and another the output.
+fn is_splittable(call: &Call, route: &Route) -> bool {
+    // vLLM hands over one sequence's blocks, and would decode every other from them too.
+    let takes_batches = || route.pools().layouts().iter().all(|l| l.engine() == EngineKind::Sglang);
+    route.pools().get(PoolRole::Prefill).is_some()
+        && call.api().generates()
+        // The reply to a background request comes before its prefill is done.
+        && !call.is_background()
+        && (call.is_one_sequence() || takes_batches())
+}

@@ -55,14 +55,19 @@ impl Answer {
     }
 
     pub(crate) fn into_failure(self) -> Failure<Self> {
-        let cause = Self::cause_of(self.status);
+        let cause = Self::cause_of(self.status, &self.body);
         // The engine's message may quote the prompt, so the log gets the status alone.
         Failure::caused_by(cause, format!("the engine answered {}", self.status)).with_answer(self)
     }
 
-    pub(crate) fn cause_of(status: StatusCode) -> Cause {
+    pub(crate) fn cause_of(status: StatusCode, error: &[u8]) -> Cause {
         match status {
             StatusCode::TOO_MANY_REQUESTS => Cause::Busy,
+            // vLLM and SGLang say this when their queue is full. A proxy in front of a dead engine
+            // says it too, but not in an engine's words.
+            StatusCode::SERVICE_UNAVAILABLE if error_field(error, "message").is_some() => {
+                Cause::Busy
+            }
             StatusCode::NOT_IMPLEMENTED => Cause::ClientError,
             status if status.is_client_error() => Cause::ClientError,
             _ => Cause::ServerError,

@@ -89,8 +89,9 @@ impl Endpoint {
 
     /// Asks whether the worker is alive, and closes connections that have been idle too long.
     ///
-    /// A worker that has hung, or whose machine has vanished, never closes its connections. Once its
-    /// probes have failed for a while, the requests on which it has been silent as long are failed.
+    /// A worker that has hung, whose machine has vanished, or that has stopped its engine and only its
+    /// listener, never closes its connections. Once its probes have failed for a while, the requests on
+    /// which it has been silent as long are failed.
     ///
     /// # Errors
     /// If the worker does not answer, answers with a server error, or refuses the router's key.
@@ -106,10 +107,12 @@ impl Endpoint {
             Err(error) if !error.cause().was_sent() => Err(error.into()),
             Err(error) => Err(Fault::new(error.cause(), format!("/health failed: {error}"))),
         };
+        let has_sent_data = self.origin.take_activity();
         match result.as_ref().map_err(Fault::cause) {
             Err(Cause::Shortage) => {}
-            // An engine that refuses connections may still be finishing its streams.
-            Ok(()) | Err(Cause::Refused) => *self.failing.lock() = None,
+            Ok(()) => *self.failing.lock() = None,
+            // An engine that has closed its listener and is finishing its streams is draining.
+            Err(Cause::Refused) if has_sent_data => *self.failing.lock() = None,
             Err(_) => self.count_failed_probe(began),
         }
         // `/health` needs no key, so it says nothing of one that has stopped working.

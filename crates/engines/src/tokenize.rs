@@ -87,7 +87,7 @@ impl Endpoint {
             },
             // These say that the route is absent or closed, whatever the body was.
             401 | 403..=405 | 501 => Cause::ServerError,
-            _ => Answer::cause_of(status),
+            _ => Answer::cause_of(status, &reply),
         };
         Err(Fault::new(cause, format!("/tokenize answered {status}, and gave no ids")))
     }

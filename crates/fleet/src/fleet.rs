@@ -1,22 +1,28 @@
 //! The set of workers, and the pools that they form.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
 use warmlane_core::{PoolRole, Target};
 use warmlane_scheduler::{Schedule, Scheduler};
 
 use crate::catalog::{Catalog, Group};
-use crate::health::{Outcome, Peers};
+use crate::health::Outcome;
+use crate::outlier::History;
 use crate::worker::PoolKey;
 use crate::{
-    Evidence, Facts, Fault, Monitor, Pools, Route, RouteError, Signal, State, Worker, WorkerSpec,
+    Attempt, Cause, Evidence, Facts, Fault, Monitor, Pools, Route, RouteError, Signal, Worker,
+    WorkerSpec,
 };
 
 /// The failed checks that make a problem. Real traffic fails one or two by chance.
 const DEFAULT_THRESHOLD: u32 = 3;
+
+/// The most peers that a failing worker is compared with. More would cost time and tell little more.
+const MAX_PEERS_COMPARED: usize = 32;
 
 type MakePool = dyn Fn(&str, PoolRole) -> Scheduler + Send + Sync;
 type WrapPool = dyn Fn(Arc<dyn Schedule>) -> Arc<dyn Schedule> + Send + Sync;
@@ -33,6 +39,9 @@ pub struct Fleet {
     /// This lock is also held through each change of membership, so that catalogs are built in order.
     pools: Mutex<BTreeMap<PoolKey, Scheduler>>,
     catalog: RwLock<Catalog>,
+    /// The workers that some requests may have to avoid, which are usually none. A name is taken out
+    /// when it is next found sound or gone.
+    suspects: RwLock<BTreeSet<Arc<str>>>,
 }
 
 /// Why a worker was not added.
@@ -60,6 +69,7 @@ impl Fleet {
             workers: RwLock::default(),
             pools: Mutex::default(),
             catalog: RwLock::default(),
+            suspects: RwLock::default(),
         }
     }
 
@@ -206,17 +216,20 @@ impl Fleet {
     }
 
     fn record(&self, worker: &Worker, outcome: Outcome) {
-        // Looking for peers visits every worker, so it is left out where it changes nothing.
-        let peers_matter = matches!(outcome, Outcome::Request(Err(_))) || !worker.is_up();
-        let peers = if peers_matter && self.has_peer(worker) { Peers::Some } else { Peers::None };
-        worker.record(outcome, peers);
+        let is_failure = matches!(outcome, Outcome::Request(Err(_)));
+        // Looking for peers may visit every worker, so it is left out where it changes nothing.
+        let peers = if is_failure || !worker.is_up() { self.peers_of(worker) } else { Vec::new() };
+        worker.record(outcome, &peers);
+        if is_failure {
+            self.suspects.write().insert(worker.name().clone());
+        }
     }
 
-    fn has_peer(&self, worker: &Worker) -> bool {
-        let pool = worker.pool();
-        self.workers.read().values().any(|other| {
-            other.name() != worker.name() && other.state() == State::Healthy && other.pool() == pool
-        })
+    /// The results of some other workers that are in use in `worker`'s pool.
+    fn peers_of(&self, worker: &Worker) -> Vec<History> {
+        let (Some(pool), workers) = (worker.pool(), self.workers.read()) else { return Vec::new() };
+        let others = workers.values().filter(|other| other.name() != worker.name());
+        others.filter_map(|other| other.history_in(&pool)).take(MAX_PEERS_COMPARED).collect()
     }
 
     fn request_failed(&self, target: &Target, outcome: Outcome) {
@@ -259,9 +272,42 @@ impl Monitor for Fleet {
     }
 
     fn faulted(&self, target: &Target, fault: &Fault) {
-        if fault.cause().blames_worker() {
+        if fault.cause().blames_worker() || fault.cause() == Cause::Busy {
             self.request_failed(target, Outcome::Request(Err(fault.clone())));
         }
+    }
+
+    fn doubted(&self, target: &Target) {
+        if let Some(worker) = self.worker(target.worker()) {
+            worker.with_ejection(|ejection| ejection.doubt(Instant::now()));
+            worker.suspect();
+            self.suspects.write().insert(worker.name().clone());
+        }
+    }
+
+    fn attempting(&self, target: &Target) {
+        let is_suspect = self.suspects.read().contains(target.worker());
+        if is_suspect && let Some(worker) = self.worker(target.worker()) {
+            worker.with_ejection(|ejection| ejection.attempting(Instant::now()));
+        }
+    }
+
+    fn workers_to_avoid(&self, attempt: Attempt) -> Vec<Arc<str>> {
+        let mut avoided = Vec::new();
+        if self.suspects.read().is_empty() {
+            return avoided;
+        }
+        let now = Instant::now();
+        self.suspects.write().retain(|name| {
+            let Some(worker) = self.worker(name) else { return false };
+            worker.with_ejection(|ejection| {
+                if ejection.is_avoided(attempt, now) {
+                    avoided.push(name.clone());
+                }
+                !ejection.is_sound(now)
+            })
+        });
+        avoided
     }
 
     fn served(&self, target: &Target, evidence: Evidence<'_>) {

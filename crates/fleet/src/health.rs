@@ -1,7 +1,7 @@
 //! A worker's health, from probes and from traffic.
 //!
 //! ```text
-//!             probe passes               never reached, or three probes or requests fail
+//!             probe passes          never reached, three probes fail, or ejected for its requests
 //!  Starting ───────────────► Healthy ───────────────────────────────────────────────────► Down
 //!                               ▲                  probe passes, after any ejection        │
 //!                               └──────────────────────────────────────────────────────────┘
@@ -11,18 +11,14 @@
 //! reports. Each keeps new requests away while probes and events go on, so either can be undone
 //! without losing the index.
 
-use std::time::Duration;
-
 use tokio::time::Instant;
 
-use crate::{Cause, Fault};
+use crate::ejection::Ejection;
+use crate::fault::{Cause, Fault};
+use crate::outlier::History;
 
-/// Failures in a row, of probes or of requests, that take a worker out of use. One or two can be
-/// chance on a busy engine.
-const MAX_FAILURES: u32 = 3;
-/// How long a worker that fails requests stays out, though its probes pass. Such a worker fails
-/// fast and so looks idle; if it were let back at once, it would draw every first attempt.
-const EJECTION_TIME: Duration = Duration::from_secs(1);
+/// Failed probes in a row that take a worker out of use. One or two can be chance on a busy engine.
+const MAX_FAILED_PROBES: u32 = 3;
 
 /// Whether a worker gets new requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +30,7 @@ pub enum State {
     Healthy,
     /// The operator has drained the worker: it finishes what it has and gets nothing new.
     Draining,
-    /// The worker has stopped answering.
+    /// The worker has stopped answering, or has been ejected for failing requests.
     Down,
     /// The source that lists the worker, such as an orchestrator, says that it is not ready.
     NotReady,
@@ -97,25 +93,24 @@ impl From<Signal> for Outcome {
     }
 }
 
-/// Whether another healthy worker of the same pool could take a worker's requests. The last one
-/// stays in use while its probes pass, or a few requests that crash any engine would shut out all
-/// the rest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Peers {
-    Some,
-    None,
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct Health {
     pub(crate) draining: bool,
     pub(crate) not_ready: bool,
+    pub(crate) ejection: Ejection,
     up: bool,
     has_been_up: bool,
     failed_probes: u32,
-    failed_requests: u32,
-    ejected_until: Option<Instant>,
-    last_fault: Option<Fault>,
+    down_for: Option<DownFor>,
+}
+
+/// Why a worker is not up.
+#[derive(Debug)]
+pub(crate) enum DownFor {
+    /// The worker cannot be reached, or fails its probes.
+    NoAnswer(Fault),
+    /// The worker passes its probes, and has been ejected for failing requests.
+    Ejected(Fault),
 }
 
 impl Health {
@@ -138,71 +133,72 @@ impl Health {
     }
 
     /// Why the worker is not up, once a probe or a request has shown why.
-    pub(crate) fn fault(&self) -> Option<&Fault> {
-        self.last_fault.as_ref()
+    pub(crate) fn down_for(&self) -> Option<&DownFor> {
+        self.down_for.as_ref()
     }
 
-    pub(crate) fn record(&mut self, outcome: Outcome, peers: Peers, now: Instant) {
+    /// `peers` are the results of the other workers in use in the same pool.
+    pub(crate) fn record(&mut self, outcome: Outcome, peers: &[History], now: Instant) {
         match outcome {
             Outcome::Probe(Ok(())) => self.probe_passed(peers, now),
-            Outcome::Request(Ok(())) => self.failed_requests = 0,
-            // Whatever keeps a worker from coming up is shown, even if it is the router's own doing.
-            Outcome::Probe(Err(fault)) if !self.up && fault.cause() != Cause::Refused => {
-                self.mark_down(fault);
-            }
+            Outcome::Request(Ok(())) => self.ejection.served(now),
             Outcome::Probe(Err(fault)) | Outcome::Request(Err(fault))
-                if !fault.cause().blames_worker() => {}
-            Outcome::Probe(Err(fault)) | Outcome::Request(Err(fault))
-                if !fault.cause().was_sent() =>
+                if matches!(fault.cause(), Cause::Refused | Cause::Unreachable) =>
             {
-                self.not_reached(fault);
+                if fault.cause() == Cause::Refused {
+                    // Whatever answers next is a new process, with a clean record.
+                    self.ejection = Ejection::default();
+                }
+                self.mark_down(DownFor::NoAnswer(fault));
             }
             Outcome::Probe(Err(fault)) => self.probe_failed(fault),
             Outcome::Request(Err(fault)) => self.request_failed(&fault, peers, now),
         }
     }
 
-    fn probe_passed(&mut self, peers: Peers, now: Instant) {
+    fn probe_passed(&mut self, peers: &[History], now: Instant) {
         self.failed_probes = 0;
-        let is_ejected = self.ejected_until.is_some_and(|until| now < until);
-        if !is_ejected || peers == Peers::None {
-            self.up = true;
-            self.has_been_up = true;
-            self.ejected_until = None;
-            self.last_fault = None;
+        if self.up {
+            return;
         }
-    }
-
-    fn not_reached(&mut self, fault: Fault) {
-        if fault.cause() == Cause::Refused {
-            // Whatever answers next is a new process, with a clean record.
-            self.failed_requests = 0;
-            self.ejected_until = None;
+        if peers.is_empty() {
+            self.ejection.end();
         }
-        self.mark_down(fault);
+        match self.ejection.reason(now) {
+            Some(why) if why.cause() != Cause::Busy => {
+                self.mark_down(DownFor::Ejected(why.clone()))
+            }
+            _ => {
+                self.up = true;
+                self.has_been_up = true;
+                self.down_for = None;
+            }
+        }
     }
 
     fn probe_failed(&mut self, fault: Fault) {
-        self.failed_probes = self.failed_probes.saturating_add(1);
-        if self.failed_probes >= MAX_FAILURES {
-            self.mark_down(fault);
+        if fault.cause().blames_worker() {
+            self.failed_probes = self.failed_probes.saturating_add(1);
+        }
+        // Whatever keeps a worker from coming up is shown, even if it is the router's own doing.
+        if !self.up || self.failed_probes >= MAX_FAILED_PROBES {
+            self.mark_down(DownFor::NoAnswer(fault));
         }
     }
 
-    fn request_failed(&mut self, fault: &Fault, peers: Peers, now: Instant) {
-        if !self.up {
+    fn request_failed(&mut self, fault: &Fault, peers: &[History], now: Instant) {
+        if !self.up || matches!(fault.cause(), Cause::Shortage | Cause::ClientError) {
             return;
         }
-        self.failed_requests = self.failed_requests.saturating_add(1);
-        if self.failed_requests >= MAX_FAILURES && peers == Peers::Some {
-            self.ejected_until = Some(now + EJECTION_TIME);
-            let message = format!("{} requests in a row failed: {fault}", self.failed_requests);
-            self.mark_down(Fault::new(fault.cause(), message));
+        self.ejection.failed(fault, peers, now);
+        // A full engine is not broken. It stays up, and is only avoided while others can serve.
+        if let Some(why) = self.ejection.reason(now).filter(|why| why.cause() != Cause::Busy) {
+            self.mark_down(DownFor::Ejected(why.clone()));
         }
     }
 
-    fn mark_down(&mut self, fault: Fault) {
+    fn mark_down(&mut self, why: DownFor) {
         self.up = false;
-        self.last_fault = Some(fault);
+        self.down_for = Some(why);
     }
 }

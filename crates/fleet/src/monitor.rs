@@ -1,5 +1,7 @@
 //! What the routing host tells the fleet about each request.
 
+use std::sync::Arc;
+
 use warmlane_core::{Target, View};
 
 use crate::{Fault, Signal};
@@ -21,6 +23,28 @@ pub trait Monitor: Send + Sync {
 
     /// `target` served a request to its end.
     fn served(&self, target: &Target, evidence: Evidence<'_>);
+
+    /// An attempt on `target` failed. Whether that counts against it is not known until the request
+    /// has been tried elsewhere, and [`faulted`](Self::faulted) follows if it does.
+    fn doubted(&self, _target: &Target) {}
+
+    /// A request is about to be sent to `target`.
+    fn attempting(&self, _target: &Target) {}
+
+    /// The workers that a request should keep away from on this `attempt`, if it has any other.
+    fn workers_to_avoid(&self, _attempt: Attempt) -> Vec<Arc<str>> {
+        Vec::new()
+    }
+}
+
+/// Which try at a request this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Attempt {
+    /// The first one.
+    First,
+    /// A later one. A request has few, so they go to workers whose last request was served.
+    Retry,
 }
 
 impl Monitor for () {

@@ -32,6 +32,10 @@ pub enum Code {
     UntokenizedPrompts,
     /// The engine was started for another role than the worker was given.
     RoleMismatch,
+    /// The worker passes its probes, but fails far more requests than its peers.
+    FailingRequests,
+    /// The engine refuses far more requests than its peers, as too many.
+    Overloaded,
 }
 
 impl Code {
@@ -52,6 +56,8 @@ impl Code {
             Self::TokenizerMismatch => "tokenizer_mismatch",
             Self::UntokenizedPrompts => "untokenized_prompts",
             Self::RoleMismatch => "role_mismatch",
+            Self::FailingRequests => "failing_requests",
+            Self::Overloaded => "overloaded",
         }
     }
 }

@@ -11,10 +11,13 @@ use warmlane_core::{EngineKind, PoolRole};
 use warmlane_scheduler::{Knowledge, Scheduler};
 
 use crate::diagnosis::{caching_off, events_off};
-use crate::health::{Health, Outcome, Peers};
+use crate::ejection::Ejection;
+use crate::health::{DownFor, Health, Outcome};
+use crate::outlier::History;
 use crate::rank::Context;
 use crate::{
-    Address, Cause, Code, EventCounts, Evidence, Facts, Problem, Rank, Report, State, WorkerSpec,
+    Address, Cause, Code, EventCounts, Evidence, Facts, Fault, Problem, Rank, Report, State,
+    WorkerSpec,
 };
 
 /// A pool's model and role.
@@ -81,10 +84,15 @@ impl Worker {
         self.inner.lock().health.is_up()
     }
 
+    /// Whether the worker passes its probes, and is down only because it has failed requests.
+    pub fn is_ejected(&self) -> bool {
+        matches!(self.inner.lock().health.down_for(), Some(DownFor::Ejected(_)))
+    }
+
     /// Whether the worker is so new that nothing has been found out about it, good or bad.
     pub fn is_undiscovered(&self) -> bool {
         let inner = self.inner.lock();
-        inner.enrolment.is_none() && inner.health.fault().is_none()
+        inner.enrolment.is_none() && inner.health.down_for().is_none()
     }
 
     /// What discovery found.
@@ -166,8 +174,8 @@ impl Worker {
         for problem in problems.iter().filter(|problem| !inner.warned.contains(&problem.code())) {
             tracing::warn!(worker, code = problem.code().as_str(), "{}", problem.message());
         }
-        // While a worker does not answer, its other problems are out of sight rather than over.
-        let is_away = codes == [Code::Unreachable];
+        // While a worker is down, its other problems are out of sight rather than over.
+        let is_away = inner.health.down_for().is_some();
         for &code in &inner.warned {
             if codes.contains(&code) {
                 continue;
@@ -215,14 +223,33 @@ impl Worker {
     }
 
     fn find_problems(&self, inner: &Inner) -> Vec<Problem> {
-        if let Some(fault) = inner.health.fault() {
-            let remedy = match fault.cause() {
-                Cause::Shortage => "Raise the router's limits on open files and ports",
-                _ => "Check that the engine is running, and its URL",
-            };
-            return vec![Problem::new(Code::Unreachable, format!("{fault}. {remedy}"))];
+        let with_remedy =
+            |code, fault: &Fault, remedy| Problem::new(code, format!("{fault}. {remedy}"));
+        if let Some(why) = inner.health.down_for() {
+            return vec![match why {
+                DownFor::NoAnswer(fault) if fault.cause() == Cause::Shortage => with_remedy(
+                    Code::Unreachable,
+                    fault,
+                    "Raise the router's limits on open files and ports",
+                ),
+                DownFor::NoAnswer(fault) => with_remedy(
+                    Code::Unreachable,
+                    fault,
+                    "Check that the engine is running, and its URL",
+                ),
+                DownFor::Ejected(fault) => with_remedy(
+                    Code::FailingRequests,
+                    fault,
+                    "See the engine's log, and restart it",
+                ),
+            }];
         }
         let mut problems: Vec<Problem> = inner.raised.values().cloned().collect();
+        if let Some(fault) = inner.health.ejection.reason(Instant::now()) {
+            let remedy =
+                "Add workers, or set --max-concurrency so that requests wait in the router";
+            problems.push(with_remedy(Code::Overloaded, fault, remedy));
+        }
         let Some(facts) = inner.facts() else { return problems };
         if let Some(role) = facts.role.filter(|&role| role != self.spec.role) {
             let message = format!("the engine was started as {role}. Set role={role} in --worker");
@@ -305,11 +332,24 @@ impl Worker {
         }
     }
 
-    pub(crate) fn record(&self, outcome: Outcome, peers: Peers) {
+    pub(crate) fn record(&self, outcome: Outcome, peers: &[History]) {
         if outcome.cause() == Some(Cause::Refused) {
             self.forget_estimates();
         }
         self.change_health(|health| health.record(outcome, peers, Instant::now()));
+    }
+
+    /// Reads or changes the record of the worker's requests, in ways that leave its state as it is.
+    pub(crate) fn with_ejection<T>(&self, act: impl FnOnce(&mut Ejection) -> T) -> T {
+        act(&mut self.inner.lock().health.ejection)
+    }
+
+    /// The worker's results, if it is in use in `pool`.
+    pub(crate) fn history_in(&self, pool: &PoolKey) -> Option<History> {
+        let inner = self.inner.lock();
+        let is_there = inner.enrolment.as_ref().is_some_and(|known| known.pool == *pool);
+        (is_there && inner.health.state() == State::Healthy)
+            .then(|| inner.health.ejection.history())
     }
 
     pub(crate) fn suspect(&self) {
@@ -318,7 +358,7 @@ impl Worker {
 
     pub(crate) fn served(&self, dp_rank: u32, evidence: &Evidence<'_>) {
         let mut inner = self.inner.lock();
-        inner.health.record(Outcome::Request(Ok(())), Peers::Some, Instant::now());
+        inner.health.record(Outcome::Request(Ok(())), &[], Instant::now());
         if self.spec.role != PoolRole::Decode
             && let Some(rank) = inner.ranks.iter().find(|rank| rank.target().dp_rank() == dp_rank)
         {
@@ -330,7 +370,8 @@ impl Worker {
     /// their stream, which can also tell a restart from a broken network.
     fn forget_estimates(&self) {
         let inner = self.inner.lock();
-        if inner.health.fault().is_some_and(|fault| fault.cause() == Cause::Refused) {
+        if matches!(inner.health.down_for(), Some(DownFor::NoAnswer(fault)) if fault.cause() == Cause::Refused)
+        {
             return;
         }
         for rank in inner.ranks.iter().filter(|rank| rank.socket().is_none()) {

@@ -126,7 +126,9 @@ impl From<Refusal> for ApiError {
 /// request to slow down, pass through as the engine worded them.
 pub(crate) fn failure_response(failure: Failure<Answer>, shape: Shape) -> Response {
     let (status, message) = match (failure.kind, failure.answer) {
-        (FailureKind::Invalid | FailureKind::Busy, Some(answer)) => {
+        (FailureKind::Invalid | FailureKind::Busy, Some(answer))
+            if answer.status != StatusCode::SERVICE_UNAVAILABLE =>
+        {
             return (answer.status, *answer.headers, Body::from(answer.body)).into_response();
         }
         (FailureKind::Invalid, None) => (StatusCode::BAD_REQUEST, failure.why),

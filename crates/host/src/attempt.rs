@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 use warmlane_core::{Decision, PoolRole, Target};
-use warmlane_fleet::Pools;
+use warmlane_fleet::{Attempt, Pools};
 use warmlane_observe::{CachedTokens, Decided, Observation};
-use warmlane_scheduler::{Ask, Refusal};
+use warmlane_scheduler::{Ask, Placement, Refusal, Schedule};
 
 use crate::backend::{Backend, FailureKind, Handshake};
 use crate::guard::{Booked, RequestGuard};
@@ -80,13 +80,38 @@ impl<'a, B: Backend> Attempts<'a, B> {
 
     async fn book(&mut self, role: PoolRole, ask: &Ask) -> Result<Booked, Refusal> {
         let since = self.routing_since.take().unwrap_or_else(Instant::now);
-        let placement = self.pools.get(role).ok_or(Refusal::NoWorker)?.schedule(ask).await?;
+        let placement = self.schedule(self.pools.get(role).ok_or(Refusal::NoWorker)?, ask).await?;
+        self.sender.reporters.monitor.attempting(placement.decision.winner());
         let decision = Arc::new(placement.decision);
         let mut decided = Decided::new(decision.clone());
         decided.queued = placement.waited;
         decided.routing = since.elapsed().saturating_sub(placement.waited);
         self.sender.reporters.observer.observe(Observation::Decided(decided));
         Ok(Booked { booking: placement.booking, decision })
+    }
+
+    /// Books a worker that is not under suspicion, or else one that is under less, or else any.
+    async fn schedule(&self, pool: &dyn Schedule, ask: &Ask) -> Result<Placement, Refusal> {
+        let cautions: &[Attempt] = if ask.pin.is_some() || ask.home.is_some() {
+            &[]
+        } else if ask.avoid.is_empty() {
+            &[Attempt::First]
+        } else {
+            &[Attempt::Retry, Attempt::First]
+        };
+        for &attempt in cautions {
+            let suspects = self.sender.reporters.monitor.workers_to_avoid(attempt);
+            if suspects.is_empty() {
+                break;
+            }
+            let mut cautious = ask.clone();
+            cautious.avoid.extend(suspects);
+            match pool.schedule(&cautious).await {
+                Err(Refusal::NoWorker) => {}
+                placed => return placed,
+            }
+        }
+        pool.schedule(ask).await
     }
 
     async fn send(&self, target: &Target, ticket: Option<&B::Ticket>) -> Outcome<B::Reply, B> {

@@ -99,7 +99,7 @@ impl<T> Prefilled<T> {
 pub enum FailureKind {
     /// The request is at fault. It is not tried again, and counts against nobody.
     Invalid,
-    /// The worker has no room just now. Another is tried, and it counts against nobody.
+    /// The worker has no room just now. Another is tried, and this one is not taken for broken.
     Busy,
     /// The worker failed while it had the request. Another is tried, within the retry budget.
     Faulted,

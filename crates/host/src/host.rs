@@ -91,7 +91,11 @@ impl<B: Backend> Host<B> {
                 "attempt failed"
             );
             let only_worker = ask.pin.as_deref().or(ask.home.as_ref().map(Target::worker));
-            if only_worker == Some(worker) || !budget.spend(cause) {
+            if only_worker == Some(worker) {
+                reports.forget_deferred();
+                return Err(ServeError::Failed { target, failure });
+            }
+            if !budget.spend(cause) {
                 return Err(ServeError::Failed { target, failure });
             }
             ask.avoid.push(worker.into());

@@ -32,9 +32,9 @@ impl RetryBudget {
 
 /// Tells the monitor of one request's failures.
 ///
-/// An engine's own error may be the request's doing, which shows if the next worker gives one too.
-/// Such errors are therefore held back, and reported only if another worker serves the request, or
-/// if there was just the one.
+/// Whatever goes wrong after a request was sent may be the request's doing, or the whole fleet's. That
+/// shows if the next worker fails it too. Such failures are therefore held back, and count only if
+/// another worker serves the request, or if it had just the one try and did not choose its worker.
 pub(crate) struct FailureReports<'a> {
     monitor: &'a dyn Monitor,
     deferred: Vec<(Target, Fault)>,
@@ -46,7 +46,8 @@ impl<'a> FailureReports<'a> {
     }
 
     pub(crate) fn add(&mut self, target: &Target, fault: Fault) {
-        if fault.cause() == Cause::ServerError {
+        if fault.cause().was_sent() && fault.cause() != Cause::ClientError {
+            self.monitor.doubted(target);
             self.deferred.push((target.clone(), fault));
         } else {
             self.monitor.faulted(target, &fault);
@@ -57,6 +58,10 @@ impl<'a> FailureReports<'a> {
         for (target, fault) in self.deferred.drain(..) {
             self.monitor.faulted(&target, &fault);
         }
+    }
+
+    pub(crate) fn forget_deferred(&mut self) {
+        self.deferred.clear();
     }
 }
 

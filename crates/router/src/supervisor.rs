@@ -175,7 +175,8 @@ impl Prober<'_> {
             let _ = self.refresh().await;
             return;
         }
-        if result.is_ok() {
+        // An ejected worker has not been away, so what is known of it still holds.
+        if result.is_ok() && !self.worker.is_ejected() {
             result = self.bring_up().await;
         }
         self.services.fleet.probed(self.worker, result);

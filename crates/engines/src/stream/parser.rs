@@ -168,7 +168,7 @@ impl StreamParser {
         progress: &mut impl Progress,
     ) -> Cow<'a, [u8]> {
         let error = payload.error_body(data);
-        let cause = Answer::cause_of(Answer::status_in(&error));
+        let cause = Answer::cause_of(Answer::status_in(&error), &error);
         let fault = Fault::new(cause, "the engine sent an error in the stream");
         if may_hold_address(&String::from_utf8_lossy(&error)) {
             return Cow::Owned(self.abort_with(fault, progress).into());

@@ -12,6 +12,7 @@ mod wake_coalescer;
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -43,6 +44,8 @@ pub(crate) struct Origin {
     /// Oldest first.
     idle: Mutex<Vec<Connection>>,
     hung: Arc<Notify>,
+    /// Whether any reply has brought data since this was last asked.
+    is_active: AtomicBool,
 }
 
 /// A request that can be sent more than once.
@@ -58,7 +61,13 @@ pub(crate) struct Outgoing<'a> {
 impl Origin {
     pub(crate) fn new(dialer: Dialer) -> Arc<Self> {
         let authority = dialer.authority().parse().ok();
-        Arc::new(Self { dialer, authority, idle: Mutex::default(), hung: Arc::default() })
+        Arc::new(Self {
+            dialer,
+            authority,
+            idle: Mutex::default(),
+            hung: Arc::default(),
+            is_active: AtomicBool::default(),
+        })
     }
 
     pub(crate) async fn send(
@@ -123,6 +132,11 @@ impl Origin {
         self.hung.notify_waiters();
     }
 
+    /// Whether any reply has brought data since the last call.
+    pub(crate) fn take_activity(&self) -> bool {
+        self.is_active.swap(false, Ordering::Relaxed)
+    }
+
     fn take_idle(&self) -> Option<Connection> {
         self.idle.lock().pop().filter(|newest| newest.idle_time() < MAX_IDLE_TIME)
     }
@@ -154,7 +168,9 @@ impl Exchange {
         let Some(connection) = &mut self.connection else { return Poll::Ready(Ok(None)) };
         let data = ready!(connection.poll_data(cx, &mut self.body));
         match data {
-            Ok(Some(_)) => {}
+            // Reading first keeps the flag's cache line shared between the cores that relay streams.
+            Ok(Some(_)) if self.origin.is_active.load(Ordering::Relaxed) => {}
+            Ok(Some(_)) => self.origin.is_active.store(true, Ordering::Relaxed),
             Ok(None) => self.origin.keep(self.connection.take()),
             Err(_) => self.connection = None,
         }

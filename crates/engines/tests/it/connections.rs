@@ -57,3 +57,32 @@ async fn a_connection_that_the_engine_closed_while_idle_costs_the_request_nothin
     drop(first_exchange(&listener, &engines).await);
     first_exchange(&listener, &engines).await;
 }
+
+#[tokio::test]
+async fn a_stream_outlives_its_engines_listener_while_it_flows_but_not_once_it_is_silent() {
+    let (listener, engines) = worker().await;
+    let endpoint = engines.get("w").unwrap();
+    let request = tokio::spawn(async move { send(&engines).await });
+    let (mut socket, _) = listener.accept().await.unwrap();
+    drop(listener);
+    read_request(&mut socket).await;
+    socket.write_all(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n").await.unwrap();
+    // The clock moves only here, so that it never runs ahead of a socket.
+    let probe_after_five_seconds = async || {
+        tokio::time::pause();
+        tokio::time::advance(std::time::Duration::from_secs(5)).await;
+        tokio::time::resume();
+        assert_eq!(endpoint.check_health().await.unwrap_err().cause(), Cause::Refused);
+        tokio::task::yield_now().await;
+    };
+    for _ in 0..20 {
+        socket.write_all(b"data: {}\n\n").await.unwrap();
+        probe_after_five_seconds().await;
+    }
+    assert!(!request.is_finished());
+    for _ in 0..7 {
+        probe_after_five_seconds().await;
+    }
+    assert!(request.is_finished());
+    assert_eq!(request.await.unwrap(), Err(Cause::TimedOut));
+}

@@ -71,7 +71,8 @@ async fn each_cause_costs_a_worker_only_what_it_shows() {
             assert_eq!(report.events.resets == 1, forgets_its_cache, "{cause:?}");
             let is_named =
                 report.problems.iter().any(|one| one.message().contains("what was seen"));
-            assert_eq!(is_named, failures_to_go_down.is_some(), "{cause:?}");
+            let refuses_requests = cause == Cause::Busy && &*report.name == "w0";
+            assert_eq!(is_named, failures_to_go_down.is_some() || refuses_requests, "{cause:?}");
         }
     }
 }

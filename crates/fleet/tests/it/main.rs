@@ -2,6 +2,7 @@
 
 mod catalog;
 mod diagnosis;
+mod ejection;
 mod health;
 mod spec;
 mod support;

@@ -2,6 +2,7 @@
 
 mod agents;
 mod embedding;
+mod half_broken;
 mod membership;
 mod restart;
 mod stored;

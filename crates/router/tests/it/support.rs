@@ -7,6 +7,7 @@ use tower::ServiceExt;
 use warmlane_core::EngineKind;
 use warmlane_router::axum::body::Body;
 use warmlane_router::{Builder, Report, Router, State, WorkerSpec, axum};
+use warmlane_scheduler::{PoolConfig, Settings, policy_named};
 use warmlane_sim::{Profile, ServerConfig, SimServer};
 
 pub(crate) const MODEL: &str = warmlane_prompt::BUILTIN_MODEL;
@@ -127,5 +128,13 @@ pub(crate) async fn router_over(engines: &[SimServer]) -> Router {
     let named = |(engine, name): (&SimServer, char)| {
         spec(engine, &format!("name={name},role={}", engine.config().role))
     };
-    started(Router::builder().workers(engines.iter().zip('a'..).map(named))).await
+    // The default policy learns from the clock, so on a busy machine it would choose otherwise.
+    let policy = || policy_named("linear", &Settings::default()).unwrap();
+    let predicting = |role| {
+        let mut config = PoolConfig::new(role);
+        config.predict = Some(true);
+        config
+    };
+    let builder = Router::builder().policy(policy).pool_config(predicting);
+    started(builder.workers(engines.iter().zip('a'..).map(named))).await
 }

@@ -15,16 +15,19 @@ use crate::stream::ReplyEdits;
 const KV_TRANSFER: &str = "kv_transfer_params";
 
 /// These name hosts for the engine to contact, or replace its prompt. Only the router may set them.
-const TRANSFER_FIELDS: [&str; 6] = [
+const TRANSFER_FIELDS: [&str; 8] = [
     KV_TRANSFER,
     "ec_transfer_params",
     "bootstrap_host",
     "bootstrap_port",
     "bootstrap_room",
     "disagg_prefill_dp_rank",
+    "encoder_urls",
+    "kv_hints",
 ];
 
-/// vLLM also takes transfer fields from `vllm_xargs`. With the last key it announces reused blocks
+/// vLLM also takes transfer fields from a request's extra arguments: `vllm_xargs`, or
+/// `sampling_params.extra_args` on its token routes. With the last key it announces reused blocks
 /// again, and the index would count phantom copies.
 const UNSAFE_EXTRAS: [&str; 3] = [KV_TRANSFER, "ec_transfer_params", "kv_cache_report_mode"];
 
@@ -71,12 +74,8 @@ impl<'a> Rewrite<'a> {
     pub(crate) fn of(call: &'a Call, engine: EngineKind) -> Self {
         let present = TRANSFER_FIELDS.into_iter().filter(|key| call.body.get(key).is_some());
         let mut edits = present.fold(Edits::default(), Edits::remove);
-        let unsafe_extras = UNSAFE_EXTRAS.into_iter().fold(Edits::default(), Edits::remove);
-        if let Some(extra) = call.body.object("vllm_xargs")
-            && extra.is_changed_by(&unsafe_extras)
-        {
-            edits = edits.set("vllm_xargs", extra.edited(&unsafe_extras));
-        }
+        edits = without_unsafe_extras(&call.body, &["vllm_xargs"], edits);
+        edits = without_unsafe_extras(&call.body, &["sampling_params", "extra_args"], edits);
         if let Some(model) = &call.model {
             edits = edits.set("model", serde_json::Value::from(&**model).to_string());
         }
@@ -194,6 +193,22 @@ impl<'a> Rewrite<'a> {
             Encoding::Json => body.text().as_bytes().clone(),
         }
     }
+}
+
+/// Adds to `edits` what takes [`UNSAFE_EXTRAS`] out of the object that `path` leads to in `outer`.
+fn without_unsafe_extras(
+    outer: &Object<impl AsRef<str>>,
+    path: &[&'static str],
+    edits: Edits,
+) -> Edits {
+    let [key, further @ ..] = path else {
+        return UNSAFE_EXTRAS.into_iter().fold(edits, Edits::remove);
+    };
+    let Some(json) = outer.get(key).filter(|json| json.starts_with('{')) else { return edits };
+    // An object with too many fields to read could hide one that is unsafe.
+    let Ok(inner) = Object::parse(json) else { return edits.remove(key) };
+    let within = without_unsafe_extras(&inner, further, Edits::default());
+    if inner.is_changed_by(&within) { edits.set(key, inner.edited(&within)) } else { edits }
 }
 
 /// Whether a form's part may be passed on. `vllm_xargs` is dropped whole unless it is plainly safe.

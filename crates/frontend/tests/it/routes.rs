@@ -46,6 +46,28 @@ async fn listed_routes_are_passed_on_without_transfer_fields_and_no_others_are()
 }
 
 #[tokio::test]
+async fn transfer_fields_are_found_wherever_an_engine_would_read_them() {
+    let rig = rig_with(ApiConfig::default().with_forwarded("/generate").unwrap()).await;
+    let extras = json!({"kv_transfer_params": {"remote_host": "elsewhere"}, "mine": 1});
+    let mut padded = extras.clone();
+    for n in 0..1024 {
+        padded[n.to_string()] = 1.into();
+    }
+    let sampling = |extras| json!({"sampling_params": {"top_k": 2, "extra_args": extras}});
+    for (sent, wanted) in [
+        (json!({"encoder_urls": ["elsewhere"], "kv_hints": {}}), json!({})),
+        (json!({"vllm_xargs": extras}), json!({"vllm_xargs": {"mine": 1}})),
+        (json!({"vllm_xargs": padded}), json!({})),
+        (sampling(extras), sampling(json!({"mine": 1}))),
+        (sampling(padded), json!({"sampling_params": {"top_k": 2}})),
+    ] {
+        rig.public(request("POST /generate", &[], sent.to_string())).await;
+        let received: Value = serde_json::from_slice(&rig.take_received()[0].body).unwrap();
+        assert_eq!(received, wanted);
+    }
+}
+
+#[tokio::test]
 async fn counting_tokens_moves_on_from_a_worker_that_fails() {
     let rig = Rig::new(|frontend| frontend).await;
     rig.add("b", &["m"], |_| (StatusCode::INTERNAL_SERVER_ERROR, json!({}))).await;

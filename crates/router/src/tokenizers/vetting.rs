@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use warmlane_core::EngineKind;
 use warmlane_engines::Endpoint;
-use warmlane_fleet::{Code, Facts, Problem, Rank, Worker};
+use warmlane_fleet::{Cause, Code, Facts, Fault, Problem, Rank, Worker};
 use warmlane_prompt::{EngineSettings, InlineSystem, Request, RequestKind, Tokenizer};
 
 use super::consensus::{Consensus, Vote};
@@ -94,6 +94,13 @@ impl Verdict {
     }
 }
 
+/// A request with one field, for both tokenizers.
+struct Sample {
+    kind: RequestKind,
+    field: &'static str,
+    value: Value,
+}
+
 /// The test chat, on one worker.
 struct Test<'a> {
     worker: &'a Worker,
@@ -110,8 +117,15 @@ impl Test<'_> {
             {"role": "assistant", "content": "Let us see."},
             {"role": "user", "content": "def f(x):\n    return x  1  # indeed"},
         ]);
-        let theirs = self.ask(&messages).await;
         let has_route = matches!(self.facts.engine, EngineKind::Vllm | EngineKind::Sglang);
+        let mut sample = Sample { kind: RequestKind::Chat, field: "messages", value: messages };
+        let mut theirs = self.ask(&sample.value).await;
+        if has_route && theirs.is_none() && self.is_refused(&sample).await {
+            // A model without a chat template still serves completions.
+            let value = sample.value.to_string().into();
+            sample = Sample { kind: RequestKind::Completion, field: "prompt", value };
+            theirs = self.tokenize(&sample).await.ok();
+        }
         // Without events, the engine's tokens would match nothing that text does not.
         let engine_can_tokenize = has_route && theirs.is_some() && rank.socket().is_some();
         let settings =
@@ -119,7 +133,7 @@ impl Test<'_> {
         let mut settings = settings.unwrap_or_default();
 
         let difference = match (tokenizer, &theirs) {
-            (Ok(ours), Some(theirs)) => self.difference(ours, &settings, &messages, theirs),
+            (Ok(ours), Some(theirs)) => self.difference(ours, &settings, &sample, theirs),
             _ => None,
         };
         // Where the router's own template is right, it tells this too.
@@ -168,6 +182,17 @@ impl Test<'_> {
         self.endpoint.tokenize_chat(&self.facts.base_model()?.id, messages).await
     }
 
+    async fn tokenize(&self, sample: &Sample) -> Result<Vec<u32>, Fault> {
+        let model = self.facts.base_model().map(|card| &card.id);
+        let body = json!({"model": model, sample.field: sample.value});
+        self.endpoint.tokenize(body.to_string().into()).await
+    }
+
+    /// Whether the engine objects to `sample` itself, as opposed to failing for the moment.
+    async fn is_refused(&self, sample: &Sample) -> bool {
+        self.tokenize(sample).await.is_err_and(|fault| fault.cause() == Cause::ClientError)
+    }
+
     /// vLLM leaves a later system message in place unless its template raises on one.
     async fn inline_system(&self) -> InlineSystem {
         let turns =
@@ -182,11 +207,11 @@ impl Test<'_> {
         &self,
         ours: &Tokenizer,
         settings: &EngineSettings,
-        messages: &Value,
+        sample: &Sample,
         theirs: &[u32],
     ) -> Option<Problem> {
-        let fields = [("messages", &*messages.to_string())];
-        let request = Request::new(RequestKind::Chat, &fields).with_settings(settings);
+        let fields = [(sample.field, &*sample.value.to_string())];
+        let request = Request::new(sample.kind, &fields).with_settings(settings);
         let found = match ours.token_ids(&request, self.facts.engine) {
             Ok(ours) if ours == theirs => return None,
             Ok(ours) => {
@@ -198,8 +223,9 @@ impl Test<'_> {
             }
             Err(error) => format!("fails ({error}), and the engine does not"),
         };
+        let what = if sample.kind == RequestKind::Chat { "chat" } else { "prompt" };
         let message = format!(
-            "on a test chat, the router's tokenizer {found}. Give --tokenizer the model that this \
+            "on a test {what}, the router's tokenizer {found}. Give --tokenizer the model that this \
              worker runs, and --chat-template the template that it was started with"
         );
         Some(Problem::new(Code::TokenizerMismatch, message))

@@ -75,3 +75,22 @@ async fn only_a_request_with_its_own_template_costs_a_sound_fleet_a_question() {
     post(&router, "/v1/chat/completions", &body).await;
     assert_eq!(asked().await, 1.0);
 }
+
+#[tokio::test]
+async fn a_wrong_tokenizer_is_found_on_a_model_that_takes_no_chats() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = json!({"type": "BPE", "vocab": {"a": 0, "e": 1}, "merges": []});
+    let file = json!({"version": "1.0", "added_tokens": [], "model": model});
+    std::fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
+    let theirs = Tokenizer::builtin().with_template("{{ raise_exception('no chats') }}".into());
+    let engine = engine_with(|config| config.tokenizer = Some(Arc::new(theirs))).await;
+    let config = TokenizerConfig::default().with_tokenizer(None, folder.path().to_str().unwrap());
+    let router =
+        started(Router::builder().workers([spec(&engine, "name=a")]).tokenizers(config)).await;
+    until(|| worker(&router, "a").engine_tokenizes).await;
+    assert_eq!(worker(&router, "a").problems[0].code(), Code::TokenizerMismatch);
+
+    let body = json!({"model": MODEL, "prompt": " the".repeat(100), "max_tokens": 1});
+    let usage = post(&router, "/v1/completions", &body).await.body["usage"].take();
+    assert_eq!(last_request(&router).await.0["prompt_tokens"], usage["prompt_tokens"]);
+}

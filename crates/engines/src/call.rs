@@ -165,6 +165,12 @@ impl Call {
         self.api == Api::Responses && self.body.get("background").is_some_and(is_truthy)
     }
 
+    /// Whether the request reads a response that the engine has stored.
+    pub(crate) fn retrieves_response(&self) -> bool {
+        let rest = self.path().strip_prefix(Api::Responses.path());
+        self.method == Method::GET && rest.is_some_and(|rest| rest.starts_with('/'))
+    }
+
     /// Whether the engine will pass over blocks that the index shows: it must compute every token
     /// to give its log-probability, and SGLang's events do not show its `extra_key`.
     pub(crate) fn bypasses_cache(&self) -> bool {

@@ -74,7 +74,8 @@ impl Reply {
             exchange.read_some(MAX_HELD_BYTES).await?
         };
         let rest = (!ended).then_some(exchange);
-        Ok(Self { api: call.api(), head, first, rest, is_stream, edits: ReplyEdits::default() })
+        let api = if call.retrieves_response() { Api::Responses } else { call.api() };
+        Ok(Self { api, head, first, rest, is_stream, edits: ReplyEdits::default() })
     }
 
     /// The reply's status.
@@ -128,6 +129,11 @@ async fn first_event(
         let mut has_begun = false;
         for (data, _) in events(&whole).filter_map(|event| data_of(&whole[event])) {
             match Payload::parse(&data) {
+                // That a stored response has failed is news for its reader, and no failure to read it.
+                Some(payload) if payload.is_failed_response() && call.retrieves_response() => {
+                    has_begun = true;
+                    break;
+                }
                 Some(payload) if payload.is_error() => {
                     return Ok((Bytes::new(), Some(payload.error_body(&data).into())));
                 }

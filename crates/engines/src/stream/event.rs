@@ -111,7 +111,7 @@ impl<'a> Payload<'a> {
     }
 
     /// Whether this is the event with which a stream of responses ends badly.
-    pub(super) fn is_failed_response(&self) -> bool {
+    pub(crate) fn is_failed_response(&self) -> bool {
         self.kind() == FAILED
     }
 

@@ -1,10 +1,11 @@
 //! Replies to messages and responses, as vLLM 0.33.0 and SGLang 1.0.1 sent them.
 
-use http::HeaderMap;
+use http::{HeaderMap, Method};
+use http_body_util::BodyExt;
 use serde_json::Value;
 use warmlane_core::Target;
 use warmlane_engines::{Answer, Api, Call, Engines, ReplyEdits};
-use warmlane_host::{Cause, Failure, Usage};
+use warmlane_host::{Backend, Cause, Failure, Usage};
 
 use crate::support::{Heard, body_of, exchanges, relay_as, serve};
 
@@ -108,5 +109,21 @@ fn the_prefill_workers_cached_tokens_replace_the_decode_workers_and_the_prompt_s
         let seen = relay_as(api_of(name), &credited, usize::MAX, ReplyEdits::default()).usage;
         let [prompt, _, output] = counts(relayed(name, ReplyEdits::default()).usage);
         assert_eq!(counts(seen), [prompt, Some(16), output], "{name}");
+    }
+}
+
+#[tokio::test]
+async fn a_stored_stream_may_open_with_its_failure_and_is_no_success_if_it_stops_short() {
+    const PATH: &str = "/v1/responses/resp_1";
+    for (kind, ends_well) in [("response.failed", true), ("response.created", false)] {
+        let event = format!("data: {{\"type\":\"{kind}\"}}\n\n");
+        let reply = format!("200 OK\r\ncontent-type: text/event-stream\r\n\r\n{event}");
+        let ((url, _), engines) = (serve(vec![(PATH, reply)]).await, Engines::default());
+        engines.add("w".into(), url.parse().unwrap());
+        let call = Call::to_route(Method::GET, PATH, HeaderMap::new(), "".into()).unwrap();
+        let reply = engines.send(&call, &Target::new("w", 0), None).await.unwrap();
+        let relayed = reply.relay(()).into_body().collect().await.unwrap().to_bytes();
+        let added = relayed.strip_prefix(event.as_bytes()).unwrap();
+        assert_eq!((added.is_empty(), added.starts_with(b"event: error")), (ends_well, !ends_well));
     }
 }

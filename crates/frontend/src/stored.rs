@@ -39,6 +39,10 @@ impl Frontend {
         let id = ResponseId::parse(&call.body().read::<String>("previous_response_id")?)?;
         let routes = self.fleet.routes_of(&route.card().id);
         let mut workers = self.fleet.workers();
+        // Another model's worker cannot serve the follow-up. One that is still starting may.
+        workers.retain(|worker| {
+            worker.model().is_none_or(|model| routes.iter().any(|one| *one.model() == *model))
+        });
         if let Some(pinned) = pinned {
             workers.retain(|worker| worker.name() == pinned.name());
         }
@@ -46,9 +50,6 @@ impl Frontend {
             let tokens = self.stored_tokens(home.worker(), &id).await.unwrap_or(0);
             return Some(Stored { home, tokens });
         }
-        workers.retain(|worker| {
-            routes.iter().any(|one| Some(one.model()) == worker.model().as_deref())
-        });
         self.search(&id, workers).await
     }
 

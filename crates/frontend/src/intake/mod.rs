@@ -27,6 +27,36 @@ use crate::hints::Hints;
 /// Work on a larger body than this could hold up other streams for several milliseconds, so it is done
 /// off the runtime's threads.
 const LARGE_BODY_BYTES: usize = 128 << 10;
+/// The same holds for a conversation of more objects than this, however small. Some templates look
+/// through all messages from each one.
+const MANY_OBJECTS: usize = 256;
+
+/// How long some work on a request may take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Work {
+    Light,
+    Heavy,
+}
+
+impl Work {
+    fn to_parse(body_len: usize) -> Self {
+        if body_len <= LARGE_BODY_BYTES { Self::Light } else { Self::Heavy }
+    }
+
+    fn to_tokenize(call: &Call) -> Self {
+        let is_long = |key| call.body().get(key).is_some_and(has_many_objects);
+        match Self::to_parse(call.body_len()) {
+            Self::Light if !is_long("messages") && !is_long("input") => Self::Light,
+            _ => Self::Heavy,
+        }
+    }
+}
+
+/// Counts the braces that a key follows. Within a string, a quote has a backslash before it.
+fn has_many_objects(json: &str) -> bool {
+    let mut objects = json.split('{').filter(|rest| rest.trim_ascii_start().starts_with('"'));
+    objects.nth(MANY_OBJECTS).is_some()
+}
 
 /// A request whose body has been read and checked.
 pub(crate) struct Arrival {
@@ -50,7 +80,7 @@ impl Frontend {
             if self.access().ignore_hints { None } else { Some(Hints::from_headers(&headers)?) };
         let is_compressed =
             headers.get(CONTENT_ENCODING).is_some_and(|coding| coding != "identity");
-        let parsed = self.off_thread_if_large(body.len(), move || {
+        let parsed = self.off_thread_if_heavy(Work::to_parse(body.len()), move || {
             let call = match api {
                 Api::Other => Call::to_route(method, uri.path(), headers, body),
                 _ => Call::new(api, headers, body),
@@ -98,8 +128,8 @@ impl Frontend {
         }
 
         let routes = self.routes_to_compare(in_turn, only_worker.as_deref());
-        let (frontend, size) = (self.clone(), call.body_len());
-        let viewed = self.off_thread_if_large(size, move || {
+        let frontend = self.clone();
+        let viewed = self.off_thread_if_heavy(Work::to_tokenize(&call), move || {
             let view = |route: Arc<Route>| match history {
                 // Only the engine has the history, so no block of the prompt can be hashed.
                 Some(tokens) => {
@@ -115,7 +145,7 @@ impl Frontend {
 
         ask.prompt = prompt;
         ask.allow = route.allow().cloned();
-        let splittable = ask.home.is_none() && is_splittable(&call, &route);
+        let splittable = is_splittable(&call, &ask, &route);
         let mut job = Job::new(ask, call);
         if let Some(worker) = only_worker {
             job.pinned_role = worker.spec().role;
@@ -153,13 +183,13 @@ impl Frontend {
         routes
     }
 
-    /// Runs `work` on a body of `size` bytes. Large ones take turns on threads of their own.
-    async fn off_thread_if_large<T: Send + 'static>(
+    /// Runs `work`. Heavy work takes turns on threads of its own.
+    async fn off_thread_if_heavy<T: Send + 'static>(
         &self,
-        size: usize,
+        weight: Work,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, ApiError> {
-        if size <= LARGE_BODY_BYTES {
+        if weight == Work::Light {
             return Ok(work());
         }
         let turn = self.large_intake.clone().acquire_owned().await;
@@ -212,12 +242,19 @@ fn cheapest(mut viewed: Vec<(Views, Arc<Route>)>, ask: &Ask) -> (Views, Arc<Rout
 }
 
 /// Whether one worker may compute the prompt and another the output.
-fn is_splittable(call: &Call, route: &Route) -> bool {
-    // vLLM hands over one sequence's blocks, and would decode every other from them too.
-    let takes_batches = || route.pools().layouts().iter().all(|l| l.engine() == EngineKind::Sglang);
-    route.pools().get(PoolRole::Prefill).is_some()
-        && call.api().generates()
+fn is_splittable(call: &Call, ask: &Ask, route: &Route) -> bool {
+    if route.pools().get(PoolRole::Prefill).is_none() || !call.api().generates() {
+        return false;
+    }
+    // SGLang's decode worker serves nothing alone, and its pools refuse what needs a store. Unless
+    // another worker could serve the request, their refusal is the clearest answer.
+    if route.pools().layouts().iter().all(|layout| layout.engine() == EngineKind::Sglang) {
+        return !call.is_background() || route.pools().get(PoolRole::Aggregated).is_none();
+    }
+    // No prefill worker has a stored response's history.
+    ask.home.is_none()
         // The reply to a background request comes before its prefill is done.
         && !call.is_background()
-        && (call.is_one_sequence() || takes_batches())
+        // vLLM hands over one sequence's blocks, and would decode every other from them too.
+        && call.is_one_sequence()
 }

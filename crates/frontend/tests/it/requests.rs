@@ -1,6 +1,10 @@
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
 use http::StatusCode;
+use parking_lot::Mutex;
 use serde_json::json;
-use warmlane_frontend::Limits;
+use warmlane_frontend::{Limits, TokenizerState, Tokenizers};
 
 use crate::support::*;
 
@@ -48,5 +52,32 @@ async fn an_engines_refusal_passes_through_and_its_own_error_is_tried_elsewhere(
         }
         assert_eq!(rig.public(request(CHAT, &[], HELLO)).await.error(), seen);
         assert_eq!(rig.take_received().len(), attempts);
+    }
+}
+
+/// Notes the threads on which the frontend looks for a tokenizer, and so tokenizes.
+#[derive(Default)]
+struct Threads(Mutex<Vec<ThreadId>>);
+
+impl Tokenizers for Threads {
+    fn of(&self, _: &str) -> TokenizerState {
+        self.0.lock().push(thread::current().id());
+        TokenizerState::Missing
+    }
+}
+
+#[tokio::test]
+async fn a_small_body_of_many_messages_is_tokenized_off_the_runtimes_threads() {
+    let threads = Arc::new(Threads::default());
+    let rig = Rig::new(|frontend| frontend.with_tokenizers(threads.clone())).await;
+    let code = json!([{"role": "user", "content": r#"{"a": {}}"#.repeat(1000)}]);
+    let many = json!(vec![json!({"role": "user", "content": "a"}); 1000]);
+    for (line, body, is_moved) in [
+        (CHAT, json!({"messages": code}), false),
+        (CHAT, json!({"messages": many}), true),
+        ("POST /v1/responses", json!({"input": many}), true),
+    ] {
+        assert_eq!(rig.public(request(line, &[], format!("{body:#}"))).await.status, 200);
+        assert_eq!(threads.0.lock().pop().unwrap() != thread::current().id(), is_moved, "{line}");
     }
 }

@@ -1,7 +1,7 @@
 //! Stored responses, with a client that knows nothing of the router.
 
 use serde_json::{Value, json};
-use warmlane_core::EngineKind;
+use warmlane_core::{EngineKind, PoolRole};
 
 use crate::support::*;
 
@@ -62,4 +62,37 @@ async fn a_background_response_is_cancelled_where_it_runs_and_a_dead_home_is_no_
         post(&router, "/v1/responses", &more).await.body["error"]["code"],
         "worker_unavailable"
     );
+}
+
+#[tokio::test]
+async fn sglangs_pools_which_store_nothing_say_so_themselves() {
+    let mut engines = Vec::new();
+    for role in [PoolRole::Prefill, PoolRole::Decode] {
+        engines.push(engine_with(|c| (c.engine, c.role) = (EngineKind::Sglang, role)).await);
+    }
+    let router = router_over(&engines).await;
+    let opening = json!({"model": MODEL, "input": "Hello", "max_output_tokens": 1});
+    let id = post(&router, "/v1/responses", &opening).await.body["id"].take();
+    for (key, value) in [("previous_response_id", id), ("background", json!(true))] {
+        let mut body = opening.clone();
+        body[key] = value;
+        let reply = post(&router, "/v1/responses", &body).await;
+        assert_eq!(reply.status, 400, "{reply:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_follow_up_for_another_model_is_not_found_rather_than_worth_retrying() {
+    let mut engines = engines_as(EngineKind::Vllm, 1).await;
+    let other = engine_with(|config| {
+        config.models = vec!["other".into()];
+        config.response_store = true;
+    });
+    engines.push(other.await);
+    let router = router_over(&engines).await;
+    let opening = json!({"model": MODEL, "input": "Hello", "max_output_tokens": 1});
+    let id = post(&router, "/v1/responses", &opening).await.body["id"].take();
+    let more = json!({"model": "other", "previous_response_id": id, "input": "More."});
+    let reply = post(&router, "/v1/responses", &more).await;
+    assert_eq!((reply.status.as_u16(), &*reply.worker), (404, "b"), "{reply:?}");
 }

@@ -13,7 +13,9 @@ use crate::logging;
 
 pub(crate) fn run(sources: &Sources) -> anyhow::Result<ExitCode> {
     let loaded = sources.load()?;
-    loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    for warning in &loaded.warnings {
+        eprintln!("warning: {warning}");
+    }
     ensure!(
         loaded.settings.workers().next().is_some(),
         "there is nothing to test; give --worker URL"

@@ -106,13 +106,15 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         let mut inputs = args.trace.iter().chain(&args.profiles).flat_map(fs::canonicalize);
         let clobbers = inputs.any(|input| Some(input) == target);
         anyhow::ensure!(!clobbers, "{}: it is one of the input files", unwritable(path));
-        // Found out before the long part, and without emptying an earlier report.
+        // An unwritable path is found before the long replay, and without emptying an earlier report.
         File::options().create(true).append(true).open(path).with_context(|| unwritable(path))?;
     }
 
     let mut policies: Vec<&str> = Vec::new();
     for policy in &args.policies {
-        policies.extend((!policies.contains(&policy.as_str())).then_some(policy.as_str()));
+        if !policies.contains(&policy.as_str()) {
+            policies.push(policy.as_str());
+        }
     }
     let policies = if policies.is_empty() { POLICY_NAMES } else { &policies };
     let depth = match (&args.report, args.highest_rate) {
@@ -163,7 +165,9 @@ impl Args {
     fn replay(&self) -> anyhow::Result<Replay> {
         let profiles = self.profiles.iter().map(|path| read_profile(path));
         let mut profiles = profiles.collect::<anyhow::Result<Vec<_>>>()?;
-        profiles.extend(profiles.is_empty().then(Profile::default));
+        if profiles.is_empty() {
+            profiles.push(Profile::default());
+        }
         let deal = |workers: u32| profiles.iter().copied().cycle().take(workers as usize).collect();
         let kv_tokens = self.kv_tokens.unwrap_or(match self.trace {
             Some(_) => DEFAULT_KV_TOKENS,

@@ -19,7 +19,9 @@ const RELOADABLE: [&str; 4] = ["worker", "api-key", "admin-token", "ignore-hints
 pub(crate) fn run(sources: &Sources) -> anyhow::Result<()> {
     let loaded = sources.load()?;
     logging::to_stderr(loaded.settings.log_format, LevelFilter::INFO)?;
-    loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in &loaded.warnings {
+        tracing::warn!("{warning}");
+    }
     crate::block_on(loaded.settings.threads, serve(sources, &loaded))
 }
 
@@ -42,7 +44,7 @@ async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
 
     let (close_port, port_closing) = oneshot::channel::<()>();
     let stop = async { port_closing.await.unwrap_or(()) };
-    // On a worker thread, an accepted connection starts without crossing to another.
+    // Accepting runs as a task, so that a new connection starts on the thread that accepted it.
     let mut serving = pin!(tokio::spawn(ports.serve(&router, stop)));
     loop {
         tokio::select! {

@@ -43,7 +43,7 @@ pub struct Object<T> {
 
 #[derive(Clone, Debug)]
 struct Field {
-    /// With its quotes.
+    /// Where the key lies, with its quotes.
     key: Range<usize>,
     /// The key's meaning, if it is written with escapes.
     unescaped: Option<Box<str>>,

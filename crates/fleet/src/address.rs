@@ -18,17 +18,17 @@ pub struct Address {
 }
 
 impl Address {
-    /// Whether it speaks HTTPS.
+    /// Whether the worker speaks HTTPS.
     pub fn tls(&self) -> bool {
         self.tls
     }
 
-    /// Its host name or IP address, without brackets.
+    /// The host name or IP address, without brackets.
     pub fn host(&self) -> &str {
         &self.host
     }
 
-    /// Its port.
+    /// The port, which is the scheme's usual one if the URL gave none.
     pub fn port(&self) -> u16 {
         self.port
     }
@@ -38,7 +38,7 @@ impl Address {
         &self.prefix
     }
 
-    /// `host:port`.
+    /// The host and the port, as `host:port`.
     pub fn authority(&self) -> String {
         self.host_with(self.port)
     }

@@ -14,10 +14,11 @@ const EVENT_LAG: Duration = Duration::from_millis(400);
 /// How long an event socket may be away before that is a problem.
 const RECONNECT_GRACE: Duration = Duration::from_secs(1);
 /// How long lost or corrupt events are held against a rank.
-const MEMORY: Duration = Duration::from_secs(300);
+const PROBLEM_LIFETIME: Duration = Duration::from_secs(300);
 /// The most prompts that wait for their events; more are not sampled.
 const MAX_AWAITED: usize = 8;
-const MAX_OPENINGS: usize = 16;
+/// The most prefixes that are remembered as having missed the cache.
+const MAX_MISSED_PREFIXES: usize = 16;
 
 const CHECK_TOKENIZER: &str = "Give --tokenizer the model that this worker runs, and \
     --chat-template the template that it was started with";
@@ -28,23 +29,33 @@ struct Awaited {
     since: Instant,
 }
 
+/// What one rank's event stream and replies have shown. Each [`Window`] holds one check's last outcomes.
 #[derive(Default)]
 pub(crate) struct Diagnosis {
+    /// Since when the event socket has been disconnected, and why.
     away: Option<(Instant, String)>,
     other_topic: Option<String>,
     corrupt: Option<(Instant, String)>,
     last_loss: Option<Instant>,
+    /// The advertised block size and the one in the events, if they differ.
     advertised_block_size: Option<(BlockSize, BlockSize)>,
     awaited: VecDeque<Awaited>,
     /// Whether anything was stored since the last verdict on awaited prompts.
     stored_lately: bool,
+    /// A prompt fails this check if no event at all followed it.
     unannounced: Window,
+    /// A prompt fails this check if events followed it, but not with its blocks.
     unmatched: Window,
+    /// A prompt fails this check if the router and the engine counted its tokens differently.
     wrong_length: Window,
+    /// The router's count and the engine's, when they last differed.
     last_lengths: (u32, u32),
+    /// A prompt fails this check if it should have hit the cache and did not.
     missed: Window,
+    /// Whether an event or a reply has ever shown that the rank caches.
     has_cached: bool,
-    missed_openings: VecDeque<BlockHash>,
+    missed_prefixes: VecDeque<BlockHash>,
+    /// A prompt fails this check if the router could not tokenize it.
     untokenized: Window,
     untokenized_why: String,
 }
@@ -55,7 +66,7 @@ pub(crate) struct Setting<'a> {
     pub(crate) dp_rank: u32,
     pub(crate) socket: Option<&'a EventSocket>,
     pub(crate) another_rank_publishes: bool,
-    /// Failed checks that make a problem.
+    /// How many failed checks make a problem.
     pub(crate) threshold: u32,
 }
 
@@ -105,7 +116,7 @@ impl Diagnosis {
         self.away.is_some()
     }
 
-    /// Checks a reply's own figures.
+    /// Compares a reply's token counts with what the router expected.
     pub(crate) fn compare(&mut self, view: &View, evidence: &Evidence<'_>) {
         if let (Fidelity::Exact, Some(theirs)) = (view.fidelity(), evidence.usage.prompt_tokens) {
             self.wrong_length.record(theirs != view.tokens());
@@ -128,15 +139,16 @@ impl Diagnosis {
         }
     }
 
-    /// Whether a rank that has never shown a cache has missed this prompt's opening before. The
-    /// pool stops expecting hits after the first miss, so its expectations alone prove too little.
+    /// Whether a rank that has never shown a cache has missed this prompt's first two blocks before.
+    /// The pool stops expecting hits after one miss, so its expectations would never show a second.
     fn is_repeat(&mut self, view: &View) -> bool {
-        let Some(&opening) = view.hashes().get(1).filter(|_| !self.has_cached) else {
+        if self.has_cached {
             return false;
-        };
-        let seen = self.missed_openings.contains(&opening);
-        self.missed_openings.push_front(opening);
-        self.missed_openings.truncate(MAX_OPENINGS);
+        }
+        let Some(&prefix) = view.hashes().get(1) else { return false };
+        let seen = self.missed_prefixes.contains(&prefix);
+        self.missed_prefixes.push_front(prefix);
+        self.missed_prefixes.truncate(MAX_MISSED_PREFIXES);
         seen
     }
 
@@ -181,7 +193,7 @@ impl Diagnosis {
     }
 
     fn is_incomplete(&self, now: Instant) -> bool {
-        self.last_loss.is_some_and(|at| now.duration_since(at) < MEMORY)
+        self.last_loss.is_some_and(|at| now.duration_since(at) < PROBLEM_LIFETIME)
     }
 
     pub(crate) fn problems(&self, setting: &Setting<'_>, now: Instant) -> Vec<Problem> {
@@ -222,7 +234,7 @@ impl Diagnosis {
             );
             (Code::WrongTopic, message)
         } else if let Some((at, why)) = &self.corrupt
-            && !older_than(at, MEMORY)
+            && !older_than(at, PROBLEM_LIFETIME)
         {
             let message = format!(
                 "an event frame from rank {rank} was skipped ({why}). Check that {endpoint} is \
@@ -293,7 +305,7 @@ impl Diagnosis {
     }
 
     fn miss_problem(&self, setting: &Setting<'_>) -> Option<Problem> {
-        // A burst on one cold prefix can miss several times by right, so this takes more proof.
+        // A burst on one cold prefix rightly misses several times, so this needs a longer run.
         (self.missed.failures_in_a_row() > 3 * (setting.threshold - 1))
             .then(|| caching_off(setting.engine, "repeated prompts report 0 cached tokens"))
     }

@@ -7,21 +7,21 @@ use warmlane_core::{BlockSize, EngineKind, PoolRole};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Facts {
-    /// Which engine it is.
+    /// The kind of engine.
     pub engine: EngineKind,
-    /// Its base model under each of its names, and its LoRA adapters.
+    /// The base model under each of its names, and the LoRA adapters.
     pub models: Vec<ModelCard>,
-    /// Its block size, if it states one.
+    /// The tokens in a KV block, if the engine or the operator has said.
     pub block_size: Option<BlockSize>,
     /// The tokens that each rank's cache holds.
     pub kv_tokens: Option<u64>,
-    /// Its data-parallel ranks.
+    /// The engine's data-parallel ranks.
     pub ranks: Vec<RankFacts>,
-    /// Whether it says that prefix caching is on.
+    /// Whether the engine says that prefix caching is on.
     pub prefix_caching: Option<bool>,
     /// Where an SGLang prefill worker meets its decode workers.
     pub bootstrap_port: Option<u16>,
-    /// The part of each request that the engine says it was started for.
+    /// The role that the engine says it was started in.
     pub role: Option<PoolRole>,
     /// The engine's own settings that change how a request becomes a prompt, as a JSON object.
     pub prompt_settings: Option<String>,
@@ -46,7 +46,7 @@ impl Facts {
         }
     }
 
-    /// The model whose pool it joins: the first that is no adapter.
+    /// The model whose pool the engine joins: the first that is no adapter.
     pub fn base_model(&self) -> Option<&ModelCard> {
         self.models.iter().find(|card| !card.adapter).or(self.models.first())
     }
@@ -96,7 +96,7 @@ pub struct ModelCard {
     pub revision: Option<String>,
     /// Whether the name is that of a LoRA adapter.
     pub adapter: bool,
-    /// Its context length.
+    /// The model's context length.
     pub max_model_len: Option<u64>,
 }
 
@@ -111,9 +111,9 @@ impl ModelCard {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RankFacts {
-    /// Its number.
+    /// The rank's number.
     pub dp_rank: u32,
-    /// Where it publishes cache events.
+    /// Where the rank publishes cache events.
     pub events: Option<EventSocket>,
 }
 
@@ -130,7 +130,7 @@ impl RankFacts {
 pub struct EventSocket {
     /// The publishing socket, as `tcp://HOST:PORT`.
     pub endpoint: String,
-    /// The replay socket.
+    /// The socket that repeats missed batches on request.
     pub replay: Option<String>,
     /// The only topic to accept; any, if `None`.
     pub topic: Option<String>,

@@ -75,12 +75,13 @@ impl Usage {
 }
 
 /// What the router believed about a request, beside what the engine reported.
+#[doc(alias = "RequestReport")]
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Evidence<'a> {
     /// The prompt as the router saw it, for each layout in the pool.
     pub views: &'a [View],
-    /// The cached tokens that events had confirmed when it was routed.
+    /// The cached tokens that events had confirmed when the request was routed.
     pub confirmed_tokens: u32,
     /// The cached tokens that the router expected, prediction included.
     pub expected_tokens: u32,
@@ -91,7 +92,7 @@ pub struct Evidence<'a> {
 }
 
 impl<'a> Evidence<'a> {
-    /// Evidence of a prompt of which nothing was expected to be cached.
+    /// The evidence from a request for which the router expected no cache hit.
     pub fn new(views: &'a [View], usage: Usage) -> Self {
         Self { views, confirmed_tokens: 0, expected_tokens: 0, usage, untokenized: None }
     }

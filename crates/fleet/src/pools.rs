@@ -26,12 +26,13 @@ impl Pools {
         self.pools.iter().find(|(held, _)| *held == role).map(|(_, pool)| &**pool)
     }
 
-    /// Whether the pool for `role` has a worker in use.
+    /// Whether the pool for `role` has an available worker, even a busy one.
     pub fn has(&self, role: PoolRole) -> bool {
         self.get(role).is_some_and(Schedule::has_capacity)
     }
 
-    /// Whether the workers in use can serve a request. SGLang's decode workers need a prefill one.
+    /// Whether the available workers can serve a request. SGLang's decode workers can do so only
+    /// with a prefill worker.
     pub fn can_serve(&self) -> bool {
         let decodes_alone = |pool: &dyn Schedule| {
             pool.layouts().iter().any(|layout| layout.engine() != EngineKind::Sglang)

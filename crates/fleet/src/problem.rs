@@ -1,6 +1,7 @@
-//! A reason why a worker is not served exactly, with its remedy.
+//! What keeps cache routing from working on a worker, and the remedy.
 
 /// The kind of a [`Problem`].
+#[doc(alias = "ProblemKind")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Code {
@@ -10,21 +11,21 @@ pub enum Code {
     PrefixCachingOff,
     /// The engine could publish cache events, but names no socket.
     EventsOff,
-    /// Nothing listens on its event socket.
+    /// Nothing listens on the worker's event socket.
     EventsUnreachable,
-    /// Its event socket is connected, but says nothing of the prompts that it serves.
+    /// The event socket is connected, but says nothing of the prompts that the worker serves.
     EventsSilent,
     /// One data-parallel rank is silent while others are not.
     SilentRank,
-    /// Its events come under another topic than the configured one.
+    /// The worker's events come under another topic than the configured one.
     WrongTopic,
-    /// Its event frames cannot be decoded.
+    /// The worker's event frames cannot be decoded.
     CorruptEvents,
-    /// Its events have another block size than was advertised or configured.
+    /// The worker's events have another block size than was advertised or configured.
     BlockSizeMismatch,
-    /// Some of its events were missed for good.
+    /// Some of the worker's events were missed for good.
     IndexIncomplete,
-    /// Its model's tokenizer did not load.
+    /// The tokenizer of the worker's model did not load.
     NoTokenizer,
     /// The router and the engine make different tokens of one request.
     TokenizerMismatch,
@@ -39,7 +40,7 @@ pub enum Code {
 }
 
 impl Code {
-    /// Its name in logs and the admin API.
+    /// The code's name in logs and the admin API.
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Unreachable => "unreachable",
@@ -75,7 +76,7 @@ impl Problem {
         Self { code, message: message.into() }
     }
 
-    /// Its kind.
+    /// The kind of problem.
     pub fn code(&self) -> Code {
         self.code
     }

@@ -34,13 +34,13 @@ const MAX_NAME_BYTES: usize = 200;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WorkerSpec {
-    /// Where it listens.
+    /// Where the worker listens.
     pub address: Address,
     /// The URL began with `dns+`: each address that its host resolves to is a worker.
     pub every_address: bool,
-    /// The pool that it joins.
+    /// The pool that the worker joins.
     pub role: PoolRole,
-    /// Which engine it is.
+    /// Which engine the worker runs.
     pub engine: Option<EngineKind>,
     /// Rank 0's event socket.
     pub events: Option<String>,
@@ -48,11 +48,11 @@ pub struct WorkerSpec {
     pub replay: Option<String>,
     /// The only event topic to accept.
     pub topic: Option<String>,
-    /// Its block size.
+    /// The tokens in one of the engine's KV blocks.
     pub block_size: Option<BlockSize>,
     /// The tokens that each rank's cache holds.
     pub kv_tokens: Option<u64>,
-    /// Its number of data-parallel ranks.
+    /// The number of data-parallel ranks.
     pub ranks: Option<u32>,
     /// An SGLang prefill worker's bootstrap port.
     pub bootstrap_port: Option<u16>,
@@ -78,6 +78,9 @@ pub enum SpecError {
 
 impl WorkerSpec {
     /// A worker at `url`, with nothing else said about it.
+    ///
+    /// # Errors
+    /// If `url` is not an HTTP or HTTPS address, or holds a user name or password.
     pub fn new(url: &str) -> Result<Self, SpecError> {
         let many = url.trim().strip_prefix("dns+");
         Ok(Self {
@@ -96,12 +99,15 @@ impl WorkerSpec {
         })
     }
 
-    /// Its name: the one given, or else its URL without the scheme.
+    /// The worker's name: the one given, or else its URL without the scheme.
     pub fn name(&self) -> String {
         self.name.clone().unwrap_or_else(|| self.address.authority() + self.address.prefix())
     }
 
     /// Sets one key from its text. `_` and `-` in a key are the same.
+    ///
+    /// # Errors
+    /// If there is no such key, or `value` does not suit it. Nothing has changed then.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), SpecError> {
         let (key, value) = (key.trim().replace('_', "-"), value.trim());
         let outcome = match key.as_str() {
@@ -164,12 +170,11 @@ fn name(value: &str) -> Result<String, String> {
 
 fn socket(value: &str) -> Result<String, String> {
     let rest = value.strip_prefix("tcp://").unwrap_or(value);
-    match rest.rsplit_once(':') {
-        Some((host, port)) if !host.is_empty() && !rest.contains('/') => parse_port(port),
-        _ => None,
+    let (host, port) = rest.rsplit_once(':').unwrap_or_default();
+    if host.is_empty() || rest.contains('/') || parse_port(port).is_none() {
+        return Err(format!("{value:?} is not of the form tcp://HOST:PORT"));
     }
-    .map(|_| format!("tcp://{rest}"))
-    .ok_or_else(|| format!("{value:?} is not of the form tcp://HOST:PORT"))
+    Ok(format!("tcp://{rest}"))
 }
 
 fn hint(key: &str) -> String {

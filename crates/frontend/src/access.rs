@@ -19,9 +19,9 @@ const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub struct Access {
     /// If there are any, a client needs one of them.
     pub api_keys: Vec<String>,
-    /// If set, the admin API needs it.
+    /// If set, the admin API needs this token.
     pub admin_token: Option<String>,
-    /// Disregard pins, priorities, classes and expected lengths in requests.
+    /// Whether to disregard the pins, priorities, classes and expected lengths in requests.
     pub ignore_hints: bool,
 }
 
@@ -69,12 +69,15 @@ impl Access {
             None => text(ORIGIN.as_str())
                 .is_some_and(|origin| origin.split_once("://").map(|(_, rest)| rest) != host),
         };
-        // A page can also point its own name at this machine. A token stops that; so does this.
+        // By DNS rebinding, a page can point its own host name at this machine and so pass for the
+        // same origin. Unless a token stops that, only local names and IP addresses are accepted.
         let rebound = self.admin_token.is_none() && host.is_some_and(|host| !is_local_name(host));
-        let message = match (foreign, rebound) {
-            (true, _) => "the admin API refuses requests from other sites' pages",
-            (_, true) => "without an admin token, address this port as localhost or by IP address",
-            _ => return Ok(()),
+        let message = if foreign {
+            "the admin API refuses requests from other sites' pages"
+        } else if rebound {
+            "without an admin token, address this port as localhost or by IP address"
+        } else {
+            return Ok(());
         };
         Err(ApiError::new(StatusCode::FORBIDDEN, "foreign_origin", message))
     }

@@ -28,6 +28,7 @@ const LINGER: Duration = Duration::from_secs(10);
 /// The bytes of all bodies that are held at once.
 pub(crate) struct Budget {
     held: AtomicUsize,
+    /// The most that may be held when a small body grows, and when a large one does.
     for_small: usize,
     for_large: usize,
 }
@@ -129,7 +130,7 @@ async fn collect(
     Ok(whole.into())
 }
 
-/// Reads away a body that will not be used. Many clients send all of it before they read a reply;
+/// Reads and drops a body that will not be used. Many clients send all of it before they read a reply;
 /// closing on them would reset the connection, and they would never see why.
 pub(crate) fn discard(mut body: Body, headers: &HeaderMap) {
     let waits_to_be_asked = headers.contains_key(EXPECT);

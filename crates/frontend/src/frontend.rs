@@ -34,6 +34,7 @@ type AddGauges = dyn Fn(&mut Gauges) + Send + Sync;
 /// Finds a model's tokenizer. `()` has none.
 pub trait Tokenizers: Send + Sync {
     /// The tokenizer of the base model called `model`.
+    #[doc(alias = "get")]
     fn of(&self, model: &str) -> TokenizerState;
 
     /// Whether `model`'s tokenizer is known to make other tokens than its workers of kind `engine` do.
@@ -80,6 +81,9 @@ impl fmt::Debug for TokenizerState {
 /// Starts and stops following workers, for the admin API.
 pub trait Membership: Send + Sync {
     /// Adds a worker, which joins once it answers.
+    ///
+    /// # Errors
+    /// If another worker has the name, or the fleet is full.
     fn add(&self, spec: WorkerSpec) -> Result<(), AddError>;
 
     /// Removes the worker called `name`, and says whether there was one.
@@ -96,7 +100,7 @@ pub struct Frontend {
     pub(crate) tokenizers: Arc<dyn Tokenizers>,
     pub(crate) tokenize_counts: TokenizeCounts,
     pub(crate) engines: Option<Engines>,
-    /// The turns at searching the workers for a stored response.
+    /// Bounds how many requests search the workers for a stored response at once.
     pub(crate) searches: Semaphore,
     pub(crate) api: ApiConfig,
     pub(crate) membership: Option<Arc<dyn Membership>>,
@@ -138,7 +142,7 @@ impl Frontend {
     }
 
     /// Tells `observer`, in place of the recorder, of the requests that are turned away before they
-    /// reach the host. It should be the host's own observer.
+    /// reach the host. `observer` should be the host's own observer.
     #[must_use]
     pub fn with_observer(self, observer: Arc<dyn Observer>) -> Self {
         Self { observer, ..self }
@@ -151,7 +155,7 @@ impl Frontend {
     }
 
     /// Lets the frontend talk to workers itself, through the `engines` that the host sends through.
-    /// It needs that to have them tokenize prompts, to find stored responses, and to forward the
+    /// The frontend needs that to have them tokenize prompts, to find stored responses, and to forward the
     /// routes that are not scheduled.
     #[must_use]
     pub fn with_engines(self, engines: Engines) -> Self {
@@ -219,11 +223,10 @@ impl Frontend {
         let loading = |model| matches!(self.tokenizers.of(model), TokenizerState::Loading);
         if servable.is_empty() {
             Some("no worker is available")
+        } else if servable.iter().all(|route| loading(route.model())) {
+            Some("the tokenizer is loading")
         } else {
-            servable
-                .iter()
-                .all(|route| loading(route.model()))
-                .then_some("the tokenizer is loading")
+            None
         }
     }
 

@@ -14,7 +14,8 @@ pub(crate) fn offered_id(headers: &HeaderMap) -> Option<RequestId> {
     usable.then(|| RequestId::new(id))
 }
 
-/// 128 random bits, so that routers need not agree on anything to keep their ids apart.
+/// A random id, so that routers need not agree on anything to keep their ids apart. It comes from a
+/// generator with 64 bits of state, and so must never serve as a secret.
 pub(crate) fn new_id() -> RequestId {
     RequestId::new(format!("{:032x}", fastrand::u128(..)))
 }

@@ -1,4 +1,4 @@
-//! What clients may take of the router.
+//! The bounds on what clients may use of the router.
 
 use std::time::Duration;
 
@@ -8,13 +8,13 @@ use std::time::Duration;
 pub struct Limits {
     /// The largest body. A larger one gets 413.
     pub max_body_bytes: usize,
-    /// The most body bytes held at once, from their upload to the first event of their reply. Past
-    /// it a request gets 429.
+    /// The most body bytes held at once, from their upload to the first event of their reply. A
+    /// request that would pass this gets 429.
     pub max_bytes_in_flight: usize,
-    /// The most open connections. Another gets 503.
+    /// The most open connections. One more gets 503.
     pub max_connections: usize,
     /// How long a connection may take to bring a request's head, from its start or from the last
-    /// reply. It is thus also the longest that one may sit idle.
+    /// reply. This is thus also the longest that a connection may sit idle.
     pub header_timeout: Duration,
     /// How long a client may take to send a body, or may leave a reply unread.
     pub client_timeout: Duration,

@@ -55,9 +55,9 @@ impl<'a, B: Backend> Attempts<'a, B> {
         let role = if split { PoolRole::Decode } else { PoolRole::Aggregated };
         let mut ask = self.job.ask_for(role);
         ask.local_prefill = split && self.handoff.is_none() && !self.wants_prefill_pool();
-        let held = self.book(role, &ask).await?;
-        let decision = held.decision.clone();
-        self.guard.hold(held);
+        let booked = self.book(role, &ask).await?;
+        let decision = booked.decision.clone();
+        self.guard.hold(booked);
         if std::mem::take(&mut self.retrying) {
             self.sender.reporters.observer.observe(Observation::Retried);
         }
@@ -128,7 +128,7 @@ impl<'a, B: Backend> Attempts<'a, B> {
                 None => return Ok((self.send(target, None).await?, None)),
             },
         };
-        // Some engines leave the figure out on a miss.
+        // Some engines report no cached tokens at all on a miss.
         self.sender.backend.credit_prefill(&mut reply, cached.delivered.unwrap_or(0));
         Ok((reply, Some(cached)))
     }
@@ -145,7 +145,7 @@ impl<'a, B: Backend> Attempts<'a, B> {
             }
         };
         match booked {
-            Ok(held) => Ok(Some(held)),
+            Ok(booked) => Ok(Some(booked)),
             Err(Refusal::NoWorker) if may_go_alone => Ok(None),
             Err(refusal) => {
                 self.guard.release();
@@ -176,6 +176,8 @@ impl<'a, B: Backend> Attempts<'a, B> {
         }
     }
 
+    /// Sends the request to `decode`, which fetches the prefilled blocks. If that worker never took
+    /// the request, the blocks are kept for the next attempt.
     async fn collect(
         &mut self,
         decode: &Target,

@@ -11,17 +11,23 @@ use warmlane_fleet::{Cause, Fault, Usage};
 pub trait Backend: Send + Sync + 'static {
     /// A client's request.
     type Request: Send + Sync + 'static;
-    /// A reply that has begun well. Whoever reads it reports to the request's guard.
+    /// A reply whose first event was no error. Whoever reads it reports to the request's guard.
     type Reply: Send + 'static;
     /// An engine's own account of an error, to pass on to the client.
+    #[doc(alias = "ErrorResponse")]
     type Answer: Send + 'static;
     /// What lets a decode worker fetch a prefill worker's KV blocks.
+    #[doc(alias = "kv_transfer_params")]
     type Ticket: Clone + Send + Sync + 'static;
 
     /// Sends `request` to `target`, which fetches the prompt's blocks with `ticket` if there is one.
     ///
-    /// It returns once the engine's first event shows that the request was taken. Until then the
-    /// host may still move it to another worker.
+    /// This returns once the engine's first event shows that the request was taken. Until then the
+    /// host may still move the request to another worker.
+    ///
+    /// # Errors
+    /// If the worker is not reached, or fails or refuses the request before any output. The
+    /// failure's [`cause`](Failure::cause) decides whether another worker is tried.
     async fn send(
         &self,
         request: &Self::Request,
@@ -35,6 +41,9 @@ pub trait Backend: Send + Sync + 'static {
     }
 
     /// Has `target` compute the prompt. `ticket` is that of a concurrent handshake.
+    ///
+    /// # Errors
+    /// As [`send`](Self::send).
     async fn prefill(
         &self,
         _request: &Self::Request,
@@ -46,6 +55,9 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Has the decode worker `target` collect the blocks of a request that has ended, so that the
     /// prefill worker can free them.
+    ///
+    /// # Errors
+    /// As [`send`](Self::send). The blocks then stay held until the engine's lease ends.
     async fn release(
         &self,
         _request: &Self::Request,
@@ -97,7 +109,7 @@ impl<T> Prefilled<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FailureKind {
-    /// The request is at fault. It is not tried again, and counts against nobody.
+    /// The request is at fault, so it is not tried again and no worker's health suffers.
     Invalid,
     /// The worker has no room just now. Another is tried, and this one is not taken for broken.
     Busy,

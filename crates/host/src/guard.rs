@@ -13,6 +13,7 @@ use warmlane_scheduler::{Ask, Booking};
 
 /// What the reader of a reply reports as it goes. Counts are totals, never increments, so load
 /// cannot depend on how the engine cut its stream.
+#[doc(alias = "ReplyObserver")]
 pub trait Progress {
     /// An event of a stream carried output. A role-only chunk does not.
     fn tokens_arrived(&mut self) {}
@@ -39,7 +40,7 @@ pub trait Progress {
 /// `()` ignores a reply's progress.
 impl Progress for () {}
 
-/// The two that a request is reported to.
+/// Where a request is reported: to the observer for logs and metrics, and to the monitor for health.
 #[derive(Clone)]
 pub(crate) struct Reporters {
     pub(crate) observer: Arc<dyn Observer>,
@@ -100,7 +101,7 @@ fn cached_by_estimate(prompt: &Prompt, decision: &Decision, usage: Usage) -> Opt
 
 /// Holds a request's booking until the request ends.
 ///
-/// It releases the prefill at the first token, and everything on [`complete`](Progress::complete),
+/// The guard releases the prefill at the first token, and everything on [`complete`](Progress::complete),
 /// [`fail`](Progress::fail) or drop. A drop without either counts as the client leaving.
 pub struct RequestGuard {
     reporters: Reporters,
@@ -110,13 +111,13 @@ pub struct RequestGuard {
     untokenized: Option<String>,
     received: Instant,
     held: Option<Booked>,
-    /// The reuse on the worker that computed the prompt, where that was another.
+    /// The cached tokens on the prefill worker, if one computed the prompt.
     remote_prefill: Option<CachedTokens>,
     answered: bool,
     ttft: Option<Duration>,
     last_tokens: Option<Instant>,
     usage: Usage,
-    over: bool,
+    has_ended: bool,
 }
 
 impl RequestGuard {
@@ -146,7 +147,7 @@ impl RequestGuard {
             ttft: None,
             last_tokens: None,
             usage: Usage::default(),
-            over: false,
+            has_ended: false,
         }
     }
 
@@ -165,7 +166,7 @@ impl RequestGuard {
     }
 
     pub(crate) fn end(&mut self, outcome: Outcome) {
-        if std::mem::replace(&mut self.over, true) {
+        if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
         let _entered = self.span.enter();
@@ -173,8 +174,10 @@ impl RequestGuard {
         ended.ttft = self.ttft;
         if let Some(held) = self.held.take() {
             ended.target = Some(held.decision.winner().clone());
-            let local = || cached_tokens(&held.decision, self.usage);
-            ended.cached = self.answered.then(|| self.remote_prefill.unwrap_or_else(local));
+            if self.answered {
+                let local = || cached_tokens(&held.decision, self.usage);
+                ended.cached = Some(self.remote_prefill.unwrap_or_else(local));
+            }
             if outcome == Outcome::Completed {
                 let mut usage = self.usage;
                 if self.remote_prefill.is_some() {
@@ -189,7 +192,7 @@ impl RequestGuard {
     }
 }
 
-/// The reuse of the prompt that `decision` placed and whose engine reported `usage`.
+/// How much of a prompt was cached, by the router's `decision` and by the engine's `usage`.
 pub(crate) fn cached_tokens(decision: &Decision, usage: Usage) -> CachedTokens {
     let mut cached = CachedTokens::default();
     cached.prompt = usage.prompt_tokens.unwrap_or(decision.prompt_tokens());

@@ -30,7 +30,7 @@ pub(crate) struct PrefillLeg<B: Backend> {
     clean_ups: Arc<Semaphore>,
     pools: Pools,
     request: Arc<B::Request>,
-    /// Finds a decode worker for the clean-up.
+    /// What the decode pool is asked, to find a worker for the clean-up.
     ask: Ask,
 }
 
@@ -60,7 +60,7 @@ impl<B: Backend> PrefillLeg<B> {
         let cached = cached_tokens(&held.decision, prefilled.usage);
         held.booking.first_token();
         held.finish(&self.ask.prompt, prefilled.usage, None, &*self.reporters.monitor);
-        Ok(Handoff { cached, owed: prefilled.ticket.map(|ticket| (ticket, self)) })
+        Ok(Handoff { cached, uncollected: prefilled.ticket.map(|ticket| (ticket, self)) })
     }
 
     /// Runs a sequential prefill in a task of its own, which outlasts a cancelled request briefly.
@@ -103,33 +103,35 @@ impl<B: Backend> PrefillLeg<B> {
     }
 }
 
-/// A computed prompt. Dropped before a decode worker has collected it, it has its blocks freed.
+/// A prompt that a prefill worker has computed. If this is dropped before a decode worker has
+/// collected the blocks, a background task frees them.
 pub(crate) struct Handoff<B: Backend> {
     cached: CachedTokens,
-    owed: Option<(B::Ticket, PrefillLeg<B>)>,
+    uncollected: Option<(B::Ticket, PrefillLeg<B>)>,
 }
 
 impl<B: Backend> Handoff<B> {
     pub(crate) fn ticket(&self) -> Option<&B::Ticket> {
-        self.owed.as_ref().map(|(ticket, _)| ticket)
+        self.uncollected.as_ref().map(|(ticket, _)| ticket)
     }
 
     /// Keeps the clean-up away from a decode worker that has just failed.
     pub(crate) fn avoid(&mut self, decode: &Target) {
-        if let Some((_, leg)) = &mut self.owed {
+        if let Some((_, leg)) = &mut self.uncollected {
             leg.ask.avoid.push(decode.worker().into());
         }
     }
 
     pub(crate) fn collected(mut self) -> CachedTokens {
-        self.owed = None;
+        self.uncollected = None;
         self.cached
     }
 }
 
 impl<B: Backend> Drop for Handoff<B> {
     fn drop(&mut self) {
-        let (Some((ticket, leg)), Ok(runtime)) = (self.owed.take(), Handle::try_current()) else {
+        let (Some((ticket, leg)), Ok(runtime)) = (self.uncollected.take(), Handle::try_current())
+        else {
             return;
         };
         runtime.spawn(async move {

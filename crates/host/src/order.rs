@@ -22,6 +22,7 @@ impl Default for SkipRule {
 }
 
 /// What follows the choice of a decode worker.
+#[doc(alias = "PrefillPlan")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Order {

@@ -17,19 +17,25 @@ use crate::guard::RequestGuard;
 pub trait Serve: Send + Sync {
     /// A client's request.
     type Request: Send + Sync;
-    /// A reply that has begun well.
+    /// A reply whose first event was no error.
     type Reply;
     /// An engine's own account of an error.
     type Answer;
 
     /// Takes `job` as far as the first event of its reply. Dropping the future cancels it.
+    ///
+    /// # Errors
+    /// If no worker has room for the request, or its last attempt fails.
     async fn serve(
         &self,
         pools: &Pools,
         job: Job<Self::Request>,
     ) -> Result<Served<Self::Reply>, ServeError<Self::Answer>>;
 
-    /// Says which worker would compute `job`'s prompt. It books nothing and never waits.
+    /// Says which worker would compute `job`'s prompt, without booking or waiting.
+    ///
+    /// # Errors
+    /// If no worker could take the request.
     fn query(&self, pools: &Pools, job: &Job<Self::Request>) -> Result<Decided, Refusal>;
 }
 
@@ -43,7 +49,7 @@ pub struct Job<R> {
     pub request: Arc<R>,
     /// The pool of the worker that is `ask`'s pin or home. The request's other leg goes anywhere.
     pub pinned_role: PoolRole,
-    /// Whether its prefill and its decode can run on different workers.
+    /// Whether the request's prefill and decode can run on different workers.
     pub splittable: bool,
     /// Why the model's tokenizer could not handle the prompt, if it could not.
     pub untokenized: Option<String>,
@@ -98,7 +104,7 @@ pub struct Served<R> {
 }
 
 impl<R> Served<R> {
-    /// `target`'s reply under `guard`.
+    /// The `reply` that `target` has begun, with the `guard` that holds its booking.
     pub fn new(reply: R, target: Target, guard: RequestGuard) -> Self {
         Self { reply, target, guard }
     }
@@ -108,15 +114,15 @@ impl<R> Served<R> {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ServeError<A> {
-    /// There was no worker or no room for it.
+    /// There was no worker or no room for the request.
     #[error(transparent)]
     Refused(#[from] Refusal),
-    /// Its last attempt failed.
+    /// The request's last attempt failed.
     #[error("{failure}")]
     Failed {
-        /// The worker that failed or refused it.
+        /// The worker that failed or refused the request.
         target: Target,
-        /// How.
+        /// What went wrong there.
         failure: Failure<A>,
     },
 }

@@ -1,4 +1,4 @@
-//! The TOML file. Every complaint names its line, and none quotes the line, which may hold a key.
+//! Reads the TOML file. Every error names its line, and none quotes the line, which may hold a key.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,12 +14,12 @@ use super::{Layer, check, flag_name, flag_names, is_repeatable, nearest};
 
 const MAX_FILE_BYTES: u64 = 8 << 20;
 
-/// A complaint, and the part of the file that it is about.
-struct Placed(Range<usize>, anyhow::Error);
+/// An error, and the part of the file that it is about.
+struct SpannedError(Range<usize>, anyhow::Error);
 
 pub(super) fn read(path: &Path) -> anyhow::Result<Layer> {
     let text = read_text(path)?;
-    parse(&text).map_err(|Placed(span, error)| {
+    parse(&text).map_err(|SpannedError(span, error)| {
         let line = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1;
         error.context(format!("{}, line {line}", path.display()))
     })
@@ -44,15 +44,18 @@ pub(super) fn read_text(path: &Path) -> anyhow::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn parse(text: &str) -> Result<Layer, Placed> {
-    let table = DeTable::parse(text)
-        .map_err(|error| Placed(error.span().unwrap_or(0..0), anyhow!("{}", error.message())))?;
+fn parse(text: &str) -> Result<Layer, SpannedError> {
+    let table = DeTable::parse(text).map_err(|error| {
+        SpannedError(error.span().unwrap_or(0..0), anyhow!("{}", error.message()))
+    })?;
     let mut layer = Layer::new();
     for (key, value) in table.get_ref() {
         let name = flag_name(key.get_ref());
-        let at_key = |error| Placed(key.span(), error);
-        let repeatable = is_repeatable(&name).filter(|_| name != "config");
-        let repeatable = repeatable.ok_or_else(|| at_key(unknown_key(key.get_ref(), &name)))?;
+        let at_key = |error| SpannedError(key.span(), error);
+        let repeatable = match is_repeatable(&name) {
+            Some(repeatable) if name != "config" => repeatable,
+            _ => return Err(at_key(unknown_key(key.get_ref(), &name))),
+        };
         let items = match value.get_ref() {
             DeValue::Array(items) if repeatable => &items[..],
             _ => std::slice::from_ref(value),
@@ -73,36 +76,40 @@ fn unknown_key(key: &str, name: &str) -> anyhow::Error {
     }
 }
 
-fn value_of(name: &str, item: &Spanned<DeValue<'_>>) -> Result<String, Placed> {
+fn value_of(name: &str, item: &Spanned<DeValue<'_>>) -> Result<String, SpannedError> {
     let text = match item.get_ref() {
         DeValue::Table(keys) if name == "worker" => Ok(worker_line(keys, item.span())?),
         value => scalar(value),
     };
     let checked = text.and_then(|text| check(name, &text).map(|()| text));
-    checked.map_err(|error| Placed(item.span(), error.context(name.to_owned())))
+    checked.map_err(|error| SpannedError(item.span(), error.context(name.to_owned())))
 }
 
 /// A `[[worker]]` table as the value of a `--worker` flag.
-fn worker_line(keys: &DeTable<'_>, span: Range<usize>) -> Result<String, Placed> {
+fn worker_line(keys: &DeTable<'_>, span: Range<usize>) -> Result<String, SpannedError> {
     let plain = |value: &Spanned<DeValue<'_>>| {
-        let text = scalar(value.get_ref()).map_err(|error| Placed(value.span(), error))?;
-        match text.contains(',') {
-            true => Err(Placed(value.span(), anyhow!("a worker's values may not hold a comma"))),
-            false => Ok(text),
+        let text = scalar(value.get_ref()).map_err(|error| SpannedError(value.span(), error))?;
+        if text.contains(',') {
+            let error = anyhow!("a worker's values may not hold a comma");
+            return Err(SpannedError(value.span(), error));
         }
+        Ok(text)
     };
-    let url = keys.get("url").ok_or_else(|| Placed(span, anyhow!("this worker has no url")))?;
+    let url =
+        keys.get("url").ok_or_else(|| SpannedError(span, anyhow!("this worker has no url")))?;
     let mut line = plain(url)?;
-    let mut spec = WorkerSpec::new(&line).map_err(|error| Placed(url.span(), error.into()))?;
+    let mut spec =
+        WorkerSpec::new(&line).map_err(|error| SpannedError(url.span(), error.into()))?;
     for (key, value) in keys.iter().filter(|(key, _)| key.get_ref() != "url") {
         let (name, text) = (key.get_ref(), plain(value)?);
         spec.set(name, &text).map_err(|error| {
-            let strayed = is_repeatable(&flag_name(name)).is_some();
-            let error = match strayed {
-                true => anyhow!("{name} is not a worker's key; move it above the first [[worker]]"),
-                false => error.into(),
+            let is_top_level_key = is_repeatable(&flag_name(name)).is_some();
+            let error = if is_top_level_key {
+                anyhow!("{name} is not a worker's key; move it above the first [[worker]]")
+            } else {
+                error.into()
             };
-            Placed(key.span(), error)
+            SpannedError(key.span(), error)
         })?;
         line.extend([",", name, "=", &text]);
     }

@@ -37,7 +37,7 @@ pub(crate) struct Sources {
 /// Settings, with the text that they were read from.
 pub(crate) struct Loaded {
     pub(crate) settings: Settings,
-    /// Things that look like mistakes but are none for certain.
+    /// What looks like a mistake in the settings, but may not be one.
     pub(crate) warnings: Vec<String>,
     given: Layer,
 }
@@ -47,8 +47,10 @@ impl Sources {
         let typed = |flag: &Arg| {
             let id = flag.get_id().as_str();
             let values = matches.try_get_raw(id).ok()??.map(|value| value.to_string_lossy().into());
-            let on_the_line = matches.value_source(id) == Some(ValueSource::CommandLine);
-            Some((flag.get_long().filter(|_| on_the_line)?.to_owned(), values.collect()))
+            if matches.value_source(id) != Some(ValueSource::CommandLine) {
+                return None;
+            }
+            Some((flag.get_long()?.to_owned(), values.collect()))
         };
         Self { flags: Settings::command().get_arguments().filter_map(typed).collect() }
     }
@@ -90,7 +92,7 @@ fn from_variables(
     for (variable, value) in variables {
         let Some(name) = variable.strip_prefix(VARIABLE_PREFIX).map(flag_name) else { continue };
         let Some(repeatable) = is_repeatable(&name) else {
-            // Not an error: Kubernetes makes variables such as WARMLANE_PORT for a service.
+            // This is no error, as Kubernetes makes variables such as WARMLANE_PORT for a service.
             warnings.extend(nearest(&name, flag_names()).map(|known| {
                 let known = known.to_uppercase().replace('-', "_");
                 format!("{variable} is no setting; did you mean {VARIABLE_PREFIX}{known}?")

@@ -7,7 +7,7 @@ use std::time::Duration;
 use warmlane_fleet::{SpecError, WorkerSpec};
 use warmlane_router::{ApiConfig, ApiConfigError};
 
-/// Far beyond any use, and far below where adding it to a clock could overflow.
+/// The longest time that a setting may give, so that adding one to a clock cannot overflow.
 const MAX_TIME: Duration = Duration::from_secs(366 * 24 * 3600);
 
 pub(super) fn time(text: &str) -> Result<Duration, String> {
@@ -111,9 +111,12 @@ pub(crate) struct ForModel {
 }
 
 pub(super) fn for_model(text: &str) -> Result<ForModel, String> {
-    let (model, value) = match text.split_once('=').filter(|_| !Path::new(text).exists()) {
-        Some((model, value)) => (Some(model.trim().to_owned()), value.trim()),
-        None => (None, text.trim()),
+    let (model, value) = match text.split_once('=') {
+        // A path may hold `=` too.
+        Some((model, value)) if !Path::new(text).exists() => {
+            (Some(model.trim().to_owned()), value.trim())
+        }
+        _ => (None, text.trim()),
     };
     match value {
         "" => Err("the value is empty".to_owned()),

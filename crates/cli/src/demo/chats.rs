@@ -41,17 +41,17 @@ struct Turn {
     failure: Option<String>,
 }
 
-/// Holds `chats` conversations at once with the router at `address`. They are the same each time.
-pub(super) async fn hold(
+/// Runs `chats` conversations at once with the router at `address`. They are the same each time.
+pub(super) async fn run(
     address: SocketAddr,
     label: &str,
     chats: u32,
     turns: u32,
 ) -> anyhow::Result<Figures> {
-    // The router is an OpenAI server like any worker, so its own client serves here.
+    // The router is an OpenAI server like any worker, so the engines' client can call it.
     let (client, router) = (Engines::default(), Target::new("router", 0));
     client.add(router.worker().into(), address.to_string().parse()?);
-    let all = (0..chats.into()).map(|chat| converse(&client, &router, label, chat, turns));
+    let all = (0..chats.into()).map(|chat| run_chat(&client, &router, label, chat, turns));
     let turns: Vec<Turn> = try_join_all(all).await?.into_iter().flatten().collect();
 
     let total = |count: fn(&Usage) -> Option<u32>| -> f64 {
@@ -68,7 +68,7 @@ pub(super) async fn hold(
     })
 }
 
-async fn converse(
+async fn run_chat(
     client: &Engines,
     router: &Target,
     label: &str,

@@ -78,19 +78,19 @@ async fn demo(args: &Args) -> anyhow::Result<()> {
     );
 
     let (blind, _) = measure("round-robin", Ports::bind(ANY_PORT, ANY_PORT)?, args).await?;
-    let (aware, stage) = measure(DEFAULT_POLICY, kept_ports, args).await?;
+    let (aware, cluster) = measure(DEFAULT_POLICY, kept_ports, args).await?;
     println!(
         "\nMean time to first token under {DEFAULT_POLICY} is {:.2} times that under round-robin.",
         aware.mean_ttft.div_duration_f64(blind.mean_ttft)
     );
     match log {
-        Some(log) => stay_up(&stage, &log).await,
+        Some(log) => stay_up(&cluster, &log).await,
         None => Ok(()),
     }
 }
 
 /// Fresh engines with a router in front.
-struct Stage {
+struct Cluster {
     public: SocketAddr,
     admin: SocketAddr,
     _serving: JoinSet<()>,
@@ -98,9 +98,9 @@ struct Stage {
     _engines: Vec<SimServer>,
 }
 
-async fn measure(policy: &str, ports: Ports, args: &Args) -> anyhow::Result<(Figures, Stage)> {
-    let stage = set_stage(policy, ports).await?;
-    let figures = chats::hold(stage.public, policy, args.chats, args.turns).await?;
+async fn measure(policy: &str, ports: Ports, args: &Args) -> anyhow::Result<(Figures, Cluster)> {
+    let cluster = start_cluster(policy, ports).await?;
+    let figures = chats::run(cluster.public, policy, args.chats, args.turns).await?;
     println!(
         "{policy:<12} {:>9} {:>8.1}% {:>8.0} ms {:>7.0} ms",
         figures.requests,
@@ -108,10 +108,10 @@ async fn measure(policy: &str, ports: Ports, args: &Args) -> anyhow::Result<(Fig
         1e3 * figures.mean_ttft.as_secs_f64(),
         1e3 * figures.p90_ttft.as_secs_f64(),
     );
-    Ok((figures, stage))
+    Ok((figures, cluster))
 }
 
-async fn set_stage(policy: &str, ports: Ports) -> anyhow::Result<Stage> {
+async fn start_cluster(policy: &str, ports: Ports) -> anyhow::Result<Cluster> {
     let mut flags = vec!["warmlane".to_owned(), format!("--policy={policy}")];
     let mut engines = Vec::new();
     for number in 1..=ENGINES {
@@ -132,7 +132,7 @@ async fn set_stage(policy: &str, ports: Ports) -> anyhow::Result<Stage> {
         }
     };
     timeout(START_TIMEOUT, ready).await.context("the router did not become ready")?;
-    Ok(Stage { public, admin, _serving: serving, _router: router, _engines: engines })
+    Ok(Cluster { public, admin, _serving: serving, _router: router, _engines: engines })
 }
 
 fn start_log(given: Option<&Path>) -> anyhow::Result<PathBuf> {
@@ -143,9 +143,9 @@ fn start_log(given: Option<&Path>) -> anyhow::Result<PathBuf> {
     Ok(path)
 }
 
-async fn stay_up(stage: &Stage, log: &Path) -> anyhow::Result<()> {
+async fn stay_up(cluster: &Cluster, log: &Path) -> anyhow::Result<()> {
     let mut stop = StopSignals::new()?;
-    let (Stage { public, admin, .. }, log) = (stage, log.display());
+    let (Cluster { public, admin, .. }, log) = (cluster, log.display());
     let program = std::env::args().next().unwrap_or_else(|| "warmlane".to_owned());
     println!(
         r#"

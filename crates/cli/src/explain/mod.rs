@@ -32,7 +32,15 @@ pub(crate) struct Args {
     all: bool,
 }
 
+/// How much of a long list of candidates or workers is shown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Detail {
+    Top,
+    All,
+}
+
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
+    let detail = if args.all { Detail::All } else { Detail::Top };
     let lines = match args.request_id.as_deref().map(str::trim) {
         Some(id) => {
             let mut search = RequestSearch::new(id);
@@ -48,7 +56,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
                 let lines = counted(lines, "line");
                 bail!("no row has the request id \"{id}\", in {lines}. {HOW_TO_LOG}");
             }
-            request::tell(&id, &timeline, args.all)
+            request::describe(&id, &timeline, detail)
         }
         None => {
             let mut survey = Survey::new();
@@ -60,7 +68,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             if summary == Default::default() {
                 bail!("there is no decision or request in {lines}. {HOW_TO_LOG}");
             }
-            summary::tell(&summary, args.all)
+            summary::describe(&summary, detail)
         }
     };
     // Everything passes through here, so nothing from a log can drive the terminal.

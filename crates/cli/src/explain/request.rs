@@ -9,40 +9,40 @@ use warmlane_observe::logs::{
     Candidate, Finish, Incident, Lead, LoggedDecision, Selection, Step, Timeline, Verdict,
 };
 
-use super::HOW_TO_DEBUG;
 use super::text::{counted, figure, table, time, width};
+use super::{Detail, HOW_TO_DEBUG};
 
 const SHOWN_CANDIDATES: usize = 16;
 const LINE_WIDTH: usize = 100;
 /// A shorter wait is only the time that it takes to pass through an empty queue.
 const NOTABLE_WAIT_MS: f64 = 1.0;
 
-pub(super) fn tell(id: &str, timeline: &Timeline, all: bool) -> Vec<String> {
+pub(super) fn describe(id: &str, timeline: &Timeline, detail: Detail) -> Vec<String> {
     let mut lines = vec![format!("Request {id}")];
     if timeline.omitted > 0 {
         let omitted = counted(timeline.omitted, "earlier step");
         lines.push(format!("This id was used many times; left out: {omitted}."));
     }
-    let mut course = Course::default();
+    let mut history = History::default();
     for step in &timeline.steps {
         lines.push(String::new());
         let at = step.at().map(|at| format!("{}  ", format_rfc3339_millis(at))).unwrap_or_default();
         match step {
             Step::Decision(decision) => {
-                lines.push(at + &course.begin_attempt(decision));
+                lines.push(at + &history.begin_attempt(decision));
                 lines.extend(decision.selection.iter().filter_map(circumstances));
-                lines.extend(tables(decision, all));
+                lines.extend(tables(decision, detail));
                 lines.extend(reasons(decision).iter().map(|line| format!("  {line}")));
             }
-            Step::Incident(incident) => lines.push(at + &course.suffer(incident)),
+            Step::Incident(incident) => lines.push(at + &history.record_incident(incident)),
             Step::Finish(finish) => {
                 lines.push(at + &ending(finish));
-                lines.extend(std::mem::take(&mut course).account(finish));
+                lines.extend(std::mem::take(&mut history).time_spent(finish));
             }
             _ => {}
         }
     }
-    if !course.attempts.is_empty() {
+    if !history.attempts.is_empty() {
         let open = "There is no finished row: the request still ran, or its router was killed.";
         lines.extend([String::new(), open.to_owned()]);
     }
@@ -51,7 +51,7 @@ pub(super) fn tell(id: &str, timeline: &Timeline, all: bool) -> Vec<String> {
 
 /// What a request has been through so far.
 #[derive(Default)]
-struct Course<'a> {
+struct History<'a> {
     attempts: BTreeMap<&'a str, u32>,
     attempt_began: Option<SystemTime>,
     queued_ms: f64,
@@ -60,7 +60,7 @@ struct Course<'a> {
     prefill: Option<&'a Selection>,
 }
 
-impl<'a> Course<'a> {
+impl<'a> History<'a> {
     /// The heading of a decision.
     fn begin_attempt(&mut self, decision: &'a LoggedDecision) -> String {
         let (pool, selection) = (&*decision.worker_type, decision.selection.as_ref());
@@ -79,7 +79,7 @@ impl<'a> Course<'a> {
         format!("{pool} pool, attempt {attempt}{policy}")
     }
 
-    fn suffer(&mut self, incident: &Incident) -> String {
+    fn record_incident(&mut self, incident: &Incident) -> String {
         let mut line = incident.message.clone();
         line.extend(incident.worker.iter().map(|worker| format!(" on {worker}")));
         if incident.is_failed_attempt()
@@ -94,7 +94,7 @@ impl<'a> Course<'a> {
     }
 
     /// Where the time went.
-    fn account(self, finish: &Finish) -> Vec<String> {
+    fn time_spent(self, finish: &Finish) -> Vec<String> {
         let Some(total) = finish.ttft_ms.or(finish.duration_ms) else { return Vec::new() };
         if self.attempts.is_empty() {
             return vec!["  The log has no decision for it.".to_owned()];
@@ -145,12 +145,13 @@ fn ending(finish: &Finish) -> String {
 }
 
 /// A column for each candidate, the winner first, in as many tables as the line's width needs.
-fn tables(decision: &LoggedDecision, all: bool) -> Vec<String> {
+fn tables(decision: &LoggedDecision, detail: Detail) -> Vec<String> {
     let (winner, warmer) = (decision.winner(), decision.warmer_loser());
     let is =
         |one: &Candidate, other: Option<&Candidate>| other.is_some_and(|o| std::ptr::eq(one, o));
     let losers = decision.candidates.iter().filter(|one| !is(one, winner));
     let shown = winner.into_iter().chain(losers).enumerate();
+    let all = detail == Detail::All;
     let shown = shown.filter(|(place, one)| all || *place < SHOWN_CANDIDATES || is(one, warmer));
     let shown: Vec<&Candidate> = shown.map(|(_, one)| one).collect();
     let Some(first) = shown.first() else { return Vec::new() };
@@ -243,7 +244,7 @@ mod tests {
         let row = |row| format!(r#"{{"request_id":"r","worker_type":"aggregated",{row}}}"#);
         let mut search = RequestSearch::new("r");
         search.read(Vec::from_iter(rows.iter().map(row)).join("\n").as_bytes()).unwrap();
-        let lines = tell("r", &search.finish(), false);
+        let lines = describe("r", &search.finish(), Detail::Top);
         lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
     }
 

@@ -3,12 +3,12 @@
 use humantime::format_rfc3339_seconds;
 use warmlane_observe::logs::{Finish, PoolSummary, RequestSummary, Spread, Summary, Tally};
 
-use super::HOW_TO_DEBUG;
 use super::text::{counted, percent, table, time};
+use super::{Detail, HOW_TO_DEBUG};
 
 const SHOWN_NAMES: usize = 16;
 
-pub(super) fn tell(summary: &Summary, all: bool) -> Vec<String> {
+pub(super) fn describe(summary: &Summary, detail: Detail) -> Vec<String> {
     let mut blocks = Vec::new();
     if let Some((first, last)) = summary.period {
         let [first, last] = [first, last].map(format_rfc3339_seconds);
@@ -17,8 +17,8 @@ pub(super) fn tell(summary: &Summary, all: bool) -> Vec<String> {
     for pool in &summary.pools {
         blocks.extend([
             pool_heading(pool),
-            ranking("winner", "decisions", &pool.winners, all),
-            ranking("decided by", "decisions", &pool.reasons, all),
+            ranking("winner", "decisions", &pool.winners, detail),
+            ranking("decided by", "decisions", &pool.reasons, detail),
             unexplained(pool),
         ]);
     }
@@ -27,8 +27,8 @@ pub(super) fn tell(summary: &Summary, all: bool) -> Vec<String> {
         blocks.push(requests_heading(requests));
     }
     blocks.extend([
-        ranking("outcome", "requests", &requests.outcomes, all),
-        ranking("failed attempts on", "attempts", &requests.failed_attempts, all),
+        ranking("outcome", "requests", &requests.outcomes, detail),
+        ranking("failed attempts on", "attempts", &requests.failed_attempts, detail),
         slowest(&requests.slowest),
         left_out(summary),
     ]);
@@ -78,11 +78,12 @@ fn quantiles(label: &str, spread: &Spread) -> Option<String> {
     Some(format!("  {label}: p50 {}, p90 {}, p99 {}, longest {}.", p50?, p90?, p99?, most?))
 }
 
-fn ranking(of: &str, unit: &str, tally: &Tally, all: bool) -> Vec<String> {
+fn ranking(of: &str, unit: &str, tally: &Tally, detail: Detail) -> Vec<String> {
     let (mut ranked, total) = (tally.ranked(), tally.total());
     if total == 0 {
         return Vec::new();
     }
+    let all = detail == Detail::All;
     ranked.truncate(if all { usize::MAX } else { SHOWN_NAMES });
     if let rest @ 1.. = total - ranked.iter().map(|(_, count)| count).sum::<u64>() {
         ranked.push((if all { "others" } else { "others (see --all)" }, rest));

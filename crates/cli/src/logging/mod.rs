@@ -85,8 +85,10 @@ fn start(
 /// Where the environment says to send spans, if anywhere.
 fn collector() -> Option<String> {
     let is = |name, value| std::env::var(name).is_ok_and(|it| it.eq_ignore_ascii_case(value));
-    let is_off = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
-    exporter_setting("ENDPOINT").filter(|_| !is_off)
+    if is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none") {
+        return None;
+    }
+    exporter_setting("ENDPOINT")
 }
 
 /// An OTLP exporter's setting. The one for traces beats the general one.

@@ -158,7 +158,8 @@ impl Visit for Row {
     }
 }
 
-/// The exporter calls from a plain thread, and still has to after the router's runtime has gone.
+/// The exporter's HTTP client. It has a runtime of its own, because the exporter calls it from a plain
+/// thread, and goes on doing so after the router's runtime has ended.
 #[derive(Debug)]
 struct OwnRuntime {
     runtime: &'static Runtime,

@@ -42,7 +42,9 @@ impl Fields {
             LogFormat::Json => (",\"", "\":"),
             LogFormat::Text => (" ", "="),
         };
-        [before, name, after].iter().for_each(|part| self.bytes.extend_from_slice(part.as_bytes()));
+        for part in [before, name, after] {
+            self.bytes.extend_from_slice(part.as_bytes());
+        }
         // This cannot fail: the values are plain, and the buffer is memory.
         let _ = serde_json::to_writer(&mut self.bytes, value);
     }

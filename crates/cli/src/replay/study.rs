@@ -13,16 +13,16 @@ const SEARCH_RUNS: usize = 10;
 /// The loads at which every policy's curve has a point.
 const GRID_POINTS: usize = 7;
 /// A run that ends sooner than this shows no progress bar.
-const QUIET: Duration = Duration::from_millis(500);
+const PROGRESS_DELAY: Duration = Duration::from_millis(500);
 
 /// How much to find out about each policy.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Depth {
-    /// Its figures at the given load.
+    /// The policy's figures at the given load.
     Once,
-    /// Also its highest rate within the SLO.
+    /// Also the policy's highest rate within the SLO.
     Limits,
-    /// Also its attainment over a range of loads.
+    /// Also the policy's attainment over a range of loads.
     Curves,
 }
 
@@ -128,7 +128,7 @@ impl<'a> Runner<'a> {
         replay.run_with_progress(self.trace, make, || {
             ended += 1;
             if ended % STRIDE == 0 {
-                if self.bar.is_hidden() && self.bar.elapsed() > QUIET {
+                if self.bar.is_hidden() && self.bar.elapsed() > PROGRESS_DELAY {
                     self.bar.set_draw_target(ProgressDrawTarget::stderr());
                 }
                 self.bar.inc(STRIDE);

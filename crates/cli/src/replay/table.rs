@@ -79,7 +79,7 @@ pub(super) fn highest_rate(study: &Study, finding: &Finding) -> String {
     }
 }
 
-/// What was replayed on what.
+/// Names the traffic and the fleet that it was replayed on.
 pub(super) fn setting(study: &Study) -> String {
     let replay = &study.replay;
     let requests = study.findings.first().map_or(0, |finding| finding.outcome.summary().requests);
@@ -100,7 +100,7 @@ pub(super) fn setting(study: &Study) -> String {
     )
 }
 
-/// What the table's figures need said about them.
+/// The caveats that go under the table.
 pub(super) fn notes(study: &Study) -> Vec<String> {
     let any = |holds: fn(&Finding) -> bool| study.findings.iter().any(holds);
     let mut notes = Vec::new();

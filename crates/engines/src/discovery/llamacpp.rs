@@ -1,4 +1,4 @@
-//! llama.cpp: `/props`. It publishes no events.
+//! Discovers llama.cpp from `/props`. This engine publishes no events.
 
 use serde_json::Value;
 use warmlane_fleet::Facts;
@@ -10,6 +10,8 @@ pub(super) async fn describe(endpoint: &Endpoint, facts: &mut Facts) -> Result<(
     let per_slot = props["default_generation_settings"]["n_ctx"].as_u64();
     let slots = props["total_slots"].as_u64();
     facts.kv_tokens = per_slot.zip(slots).map(|(tokens, slots)| tokens.saturating_mul(slots));
-    facts.models.iter_mut().for_each(|card| card.max_model_len = per_slot);
+    for card in &mut facts.models {
+        card.max_model_len = per_slot;
+    }
     Ok(())
 }

@@ -113,8 +113,8 @@ impl Endpoint {
         Ok(facts)
     }
 
-    /// `known` with the names that the engine lists now, as adapters come and go while it runs;
-    /// `None` if it has another base model, and so needs [`discover`](Self::discover) again.
+    /// Gives `known` with the names that the engine lists now, since adapters come and go while it
+    /// runs. Gives `None` if the base model has changed, which calls for [`discover`](Self::discover).
     ///
     /// # Errors
     /// As [`discover`](Self::discover).

@@ -1,4 +1,4 @@
-//! SGLang: `/server_info`.
+//! Discovers SGLang from `/server_info`.
 
 use std::sync::atomic::Ordering;
 
@@ -31,7 +31,7 @@ pub(super) async fn describe(endpoint: &Endpoint, facts: &mut Facts) -> Result<(
     };
     let stated = PROMPT_SETTINGS.iter().filter_map(|&key| Some((key, info.get(key)?.clone())));
     facts.prompt_settings = Some(Value::from_iter(stated).to_string());
-    // Its list of models gives the served name as the root, which need not be loadable.
+    // SGLang's `/v1/models` gives the served name as `root`, and no tokenizer need be found there.
     if let Some(source) = info["tokenizer_path"].as_str().or(info["model_path"].as_str()) {
         for card in facts.models.iter_mut().filter(|card| !card.adapter) {
             card.source = Some(source.to_owned());

@@ -1,4 +1,4 @@
-//! vLLM: `/kv_event_sources` and the labels of its metrics.
+//! Discovers vLLM from `/kv_event_sources` and the labels of its metrics.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,7 +20,10 @@ impl EventSource {
     fn socket(&self) -> Option<EventSocket> {
         let on = self.enable_kv_cache_events != Some(false)
             && self.publisher.as_deref().is_none_or(|publisher| publisher == "zmq");
-        let mut socket = EventSocket::new(self.endpoint.as_ref().filter(|_| on)?);
+        if !on {
+            return None;
+        }
+        let mut socket = EventSocket::new(self.endpoint.as_ref()?);
         socket.replay.clone_from(&self.replay_endpoint);
         Some(socket)
     }
@@ -52,7 +55,7 @@ pub(super) async fn describe(endpoint: &Endpoint, facts: &mut Facts) -> Result<(
     let from_blocks = || number("num_gpu_blocks")?.checked_mul(number("block_size")?);
     let tokens =
         number("kv_cache_size_tokens").or(from_blocks().map(|all| all / facts.ranks.len() as u64));
-    // vLLM keeps one block back.
+    // vLLM reserves one block as its null block, which never holds a prompt.
     facts.kv_tokens = tokens.and_then(|tokens| tokens.checked_sub(number("block_size")?));
     Ok(())
 }

@@ -136,8 +136,10 @@ impl Driver {
         cx: &mut Context<'_>,
         wanted: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, TransportError>> {
-        // The connection's errors reach the request or the body, so they need no look here.
-        self.http1.take_if(|http1| http1.as_mut().poll(cx).is_ready());
+        // The connection's errors reach the request or the body, so they are ignored here.
+        if self.http1.as_mut().is_some_and(|http1| http1.as_mut().poll(cx).is_ready()) {
+            self.http1 = None;
+        }
         if let Poll::Ready(value) = wanted(cx) {
             self.last_read = Instant::now();
             return Poll::Ready(Ok(value));

@@ -23,6 +23,7 @@ pub enum TransportError {
     TimedOut(Duration),
     /// The router gave the request up, because probes showed that the server had hung.
     #[error("the worker stopped answering health probes")]
+    #[doc(alias = "Aborted")]
     Severed,
     /// A reply had more than this many bytes.
     #[error("the reply is larger than {0} bytes")]

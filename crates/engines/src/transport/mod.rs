@@ -31,7 +31,7 @@ pub(crate) use self::connection::HUNG_AFTER;
 pub(crate) use self::dial::Dialer;
 pub use self::error::TransportError;
 
-/// Engines close idle connections after 5 s; ours must go first.
+/// Engines close idle connections after 5 s, so the router stops reusing its own sooner.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(4);
 const MAX_IDLE_CONNECTIONS: usize = 256;
 /// A reused connection that fails this soon may have been closed by its peer while it was idle.
@@ -41,7 +41,7 @@ const STALE_WITHIN: Duration = Duration::from_secs(1);
 pub(crate) struct Origin {
     dialer: Dialer,
     authority: Option<HeaderValue>,
-    /// Oldest first.
+    /// The idle connections, oldest first.
     idle: Mutex<Vec<Connection>>,
     hung: Arc<Notify>,
     /// Whether any reply has brought data since this was last asked.
@@ -153,7 +153,7 @@ impl Origin {
     }
 }
 
-/// The body of a reply. Read to its end, its connection is used again; dropped, it is closed.
+/// The body of a reply. Its connection is reused if the body is read to its end, and closed if not.
 pub(crate) struct Exchange {
     connection: Option<Connection>,
     body: Incoming,
@@ -181,7 +181,7 @@ impl Exchange {
         poll_fn(|cx| self.poll_data(cx)).await
     }
 
-    /// Reads until the end or until more than `limit` bytes are held, and says if it was the end.
+    /// Reads until the body ends or more than `limit` bytes are held, and says whether it ended.
     pub(crate) async fn read_some(
         &mut self,
         limit: usize,

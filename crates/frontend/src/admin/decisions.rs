@@ -66,7 +66,7 @@ pub(super) async fn of_request(State(frontend): Shared, id: Name) -> Result<Resp
         let message = format!("no recent decision has the request id {}", quoted(&id));
         return Err(ApiError::new(StatusCode::NOT_FOUND, "unknown_request", message));
     }
-    Ok(tell(&story, |decided| DecisionJson::whole(decided)))
+    Ok(story_response(&story, |decided| DecisionJson::whole(decided)))
 }
 
 /// The latest decisions without their candidates: `?limit=N&search=PART-OF-AN-ID`.
@@ -80,15 +80,15 @@ pub(super) async fn latest(
         .map_err(|_| ApiError::bad_request("invalid_query", "limit must be a whole number"))?;
     let search = parameter("search").unwrap_or_default();
     let story = frontend.recorder.store().latest(limit, |id| id.contains(&search));
-    Ok(tell(&story, |decided| DecisionJson::brief(decided)))
+    Ok(story_response(&story, |decided| DecisionJson::brief(decided)))
 }
 
-fn tell(story: &Story, show: impl Fn(&Decided) -> DecisionJson<'_>) -> Response {
+fn story_response(story: &Story, show: impl Fn(&Decided) -> DecisionJson<'_>) -> Response {
     #[derive(Serialize)]
-    struct Told<'a> {
+    struct Body<'a> {
         decisions: Vec<DecisionJson<'a>>,
         endings: &'a [Ended],
     }
     let decisions = story.decisions.iter().map(show).collect();
-    json_response(StatusCode::OK, &Told { decisions, endings: &story.endings })
+    json_response(StatusCode::OK, &Body { decisions, endings: &story.endings })
 }

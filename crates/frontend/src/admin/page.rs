@@ -4,7 +4,8 @@ use axum::Router;
 use axum::routing::get;
 use http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY};
 
-/// Only the page's own files and requests, no markup made from strings, and no framing.
+/// This policy allows only the page's own files and requests, and forbids framing and markup that is
+/// made from strings.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                       connect-src 'self'; base-uri 'none'; form-action 'none'; \
                       frame-ancestors 'none'; require-trusted-types-for 'script'";

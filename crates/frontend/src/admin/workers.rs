@@ -77,15 +77,15 @@ fn describe(report: &Report) -> Value {
         "index": if report.exact { "events" } else { "approximate" },
         "tokenizer": if report.engine_tokenizes { "engine" } else { "router" },
         "active_requests": report.active_requests,
-        "active_blocks": tidy(report.active_blocks),
+        "active_blocks": blocks_as_json(report.active_blocks),
         "prefill_tokens": report.prefill_tokens,
         "indexed_blocks": report.indexed_blocks,
         "problems": Vec::from_iter(problems),
     })
 }
 
-/// Blocks are whole numbers unless their weight decays.
-fn tidy(blocks: f64) -> Value {
+/// A count of blocks is written as an integer, unless decay has made it fractional.
+fn blocks_as_json(blocks: f64) -> Value {
     if blocks.fract() == 0.0 { json!(blocks as u64) } else { json!(blocks) }
 }
 

@@ -14,35 +14,36 @@ use parking_lot::Mutex;
 /// After so many polls in a row, other tasks get their turn.
 const MAX_POLLS: usize = 4;
 
-struct Relay {
+struct WakeCoalescer {
     task: Waker,
-    /// While the future is being polled: whether it has been woken since that began.
+    /// Whether the future has been woken during the present poll. This is `None` between polls.
     woken: Mutex<Option<bool>>,
 }
 
-impl Wake for Relay {
+impl Wake for WakeCoalescer {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        let noted = self.woken.lock().as_mut().map(|woken| *woken = true);
-        if noted.is_none() {
-            self.task.wake_by_ref();
+        if let Some(woken) = &mut *self.woken.lock() {
+            *woken = true;
+            return;
         }
+        self.task.wake_by_ref();
     }
 }
 
 /// Runs `future`, which must stay in the task that first polls it.
 pub(super) async fn coalesce_wakes<T>(future: impl Future<Output = T>) -> T {
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let relay = Arc::new(Relay { task, woken: Mutex::new(None) });
-    let (waker, mut future) = (Waker::from(relay.clone()), pin!(future));
+    let coalescer = Arc::new(WakeCoalescer { task, woken: Mutex::new(None) });
+    let (waker, mut future) = (Waker::from(coalescer.clone()), pin!(future));
     poll_fn(|cx| {
         for _ in 0..MAX_POLLS {
-            *relay.woken.lock() = Some(false);
+            *coalescer.woken.lock() = Some(false);
             let polled = future.as_mut().poll(&mut Context::from_waker(&waker));
-            if relay.woken.lock().take() == Some(false) || polled.is_ready() {
+            if coalescer.woken.lock().take() == Some(false) || polled.is_ready() {
                 return polled;
             }
         }

@@ -25,7 +25,7 @@ use crate::error::{ApiError, Shape};
 
 /// The largest request head, and about the most that is buffered for a slow reader.
 const BUFFER_BYTES: usize = 64 * 1024;
-/// The most connections that are being told of the bound at once; more are just closed.
+/// The most connections over the bound that are being sent a 503 at once. Any more are just closed.
 const MAX_REFUSALS: usize = 256;
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
@@ -39,7 +39,7 @@ pub async fn serve(
     observer: Arc<dyn Observer>,
     stop: impl Future<Output = ()>,
 ) {
-    let places = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
+    let connections = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
     let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
     let stopping = watch::Sender::new(());
     let mut stop = pin!(stop);
@@ -48,11 +48,11 @@ pub async fn serve(
             () = &mut stop => break,
             stream = accept(&listener) => stream,
         };
-        if let Ok(place) = places.clone().try_acquire_owned() {
+        if let Ok(permit) = connections.clone().try_acquire_owned() {
             let connection = serve_connection(stream, routes.clone(), limits, stopping.subscribe());
             tokio::spawn(async move {
                 coalesce_wakes(connection).await;
-                drop(place);
+                drop(permit);
             });
             continue;
         }
@@ -60,10 +60,10 @@ pub async fn serve(
         let error =
             ApiError::rejection(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", message);
         error.report(&*observer);
-        if let Ok(turn) = refusals.clone().try_acquire_owned() {
+        if let Ok(permit) = refusals.clone().try_acquire_owned() {
             tokio::spawn(async move {
                 let _ = timeout(REFUSAL_TIME, refuse(stream, &error)).await;
-                drop(turn);
+                drop(permit);
             });
         }
     }
@@ -85,7 +85,7 @@ async fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
-/// A client that leaves ends this, and so drops its request, at whatever stage that is.
+/// Serves one connection. If the client leaves, this returns and drops its request, at any stage.
 async fn serve_connection(
     stream: TcpStream,
     routes: Router,

@@ -1,5 +1,5 @@
-//! A socket that gives up on a client that has stopped reading, which would else hold its worker's
-//! booking for ever.
+//! A socket that gives up on a client that has stopped reading, which would otherwise hold its
+//! worker's booking for ever.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -13,7 +13,7 @@ use tokio::time::{Sleep, sleep};
 pub(super) struct WriteTimeout {
     stream: TcpStream,
     timeout: Duration,
-    /// Runs while a write is blocked.
+    /// This timer runs while a write is blocked.
     stall: Option<Pin<Box<Sleep>>>,
 }
 

@@ -75,6 +75,10 @@ impl Supervised {
     pub(crate) fn update(&self, spec: &WorkerSpec, ready: bool) {
         let Subject { worker: before, mut endpoint } = self.subject.borrow().clone();
         before.set_ready(ready);
+        if !ready {
+            // Otherwise the engine would go on getting requests under its former name.
+            *self.predecessor.lock() = None;
+        }
         if before.spec() == spec {
             return;
         }
@@ -86,13 +90,13 @@ impl Supervised {
         self.subject.send_replace(Subject { worker, endpoint });
     }
 
-    /// Removes each former name of this worker that `is_needed` elsewhere, without further waiting.
-    pub(crate) fn release_predecessor_if(&self, is_needed: impl Fn(&str) -> bool + Copy) {
+    /// Hands back each predecessor whose name `is_listed` again. They are still serving.
+    pub(crate) fn take_predecessors(&self, is_listed: impl Fn(&str) -> bool + Copy) -> Vec<Self> {
         let mut predecessor = self.predecessor.lock();
-        predecessor.take_if(|old| is_needed(old.worker().name()));
-        if let Some(old) = &*predecessor {
-            old.release_predecessor_if(is_needed);
-        }
+        let Some(old) = &*predecessor else { return Vec::new() };
+        let mut taken = old.take_predecessors(is_listed);
+        taken.extend(predecessor.take_if(|old| is_listed(old.worker().name())));
+        taken
     }
 }
 

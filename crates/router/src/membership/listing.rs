@@ -22,6 +22,9 @@ pub(crate) enum SourceId {
 #[derive(Clone, Default)]
 pub(super) struct Listing {
     entries: BTreeMap<String, Entry>,
+    /// For the host of each `dns+` name, the addresses of its last look-up that worked. They are kept
+    /// as long as the host's resolver runs, since that reports only changes.
+    addresses: BTreeMap<String, BTreeSet<IpAddr>>,
 }
 
 #[derive(Clone)]
@@ -29,8 +32,6 @@ struct Entry {
     source: SourceId,
     spec: Arc<WorkerSpec>,
     ready: bool,
-    /// For a `dns+` name, the addresses of its last look-up that worked.
-    addresses: BTreeSet<IpAddr>,
 }
 
 /// A worker that should be running.
@@ -57,11 +58,15 @@ impl Listing {
 
     /// Records what `host` resolves to, for each `dns+` name that has it.
     pub(super) fn resolve(&mut self, host: &str, addresses: &BTreeSet<IpAddr>) {
-        for entry in self.entries.values_mut() {
-            if dns_host(&entry.spec) == Some(host) {
-                entry.addresses.clone_from(addresses);
-            }
-        }
+        self.addresses.insert(host.to_owned(), addresses.clone());
+    }
+
+    /// Drops the addresses of the hosts that no `dns+` name has any more.
+    pub(super) fn forget_unlisted_hosts(&mut self) {
+        let mut addresses = std::mem::take(&mut self.addresses);
+        let listed = self.dns_hosts();
+        addresses.retain(|host, _| listed.contains(host.as_str()));
+        self.addresses = addresses;
     }
 
     pub(super) fn source_of(&self, name: &str) -> Option<&SourceId> {
@@ -80,7 +85,7 @@ impl Listing {
             self.entries.iter().partition(|(_, entry)| entry.spec.every_address);
         let mut workers = BTreeMap::new();
         for (_, entry) in &by_dns {
-            for &address in &entry.addresses {
+            for &address in self.addresses.get(entry.spec.address.host()).into_iter().flatten() {
                 let spec = Arc::new(entry.spec.resolved_to(address));
                 workers.insert(spec.name(), Wanted { spec, ready: entry.ready });
             }
@@ -113,14 +118,7 @@ impl Listing {
             return Err(UpdateError::NameTaken(name));
         }
         let ready = before.is_none_or(|entry| entry.ready);
-        // A host that is being looked up already is not made to wait for the next look-up.
-        let mut addresses = BTreeSet::new();
-        if let Some(host) = dns_host(&spec)
-            && let Some(known) = self.entries.values().find(|e| dns_host(&e.spec) == Some(host))
-        {
-            addresses.clone_from(&known.addresses);
-        }
-        let entry = Entry { source: source.clone(), spec: Arc::new(spec), ready, addresses };
+        let entry = Entry { source: source.clone(), spec: Arc::new(spec), ready };
         self.entries.remove(&name);
         Ok(self.entries.entry(name).or_insert(entry))
     }
@@ -142,6 +140,7 @@ mod tests {
     fn reset(listing: &mut Listing, specs: &[&str]) {
         let specs = specs.iter().map(|spec| spec.parse().unwrap()).collect();
         listing.apply(&SourceId::Settings, Update::Reset(specs)).unwrap();
+        listing.forget_unlisted_hosts();
     }
 
     fn capacities(listing: &Listing) -> Vec<String> {
@@ -162,5 +161,8 @@ mod tests {
         reset(&mut listing, &["dns+http://others:1"]);
         listing.resolve("pods", &[[127, 0, 0, 2].into()].into());
         assert_eq!(capacities(&listing), [""; 0]);
+
+        reset(&mut listing, &[]);
+        assert!(listing.addresses.is_empty());
     }
 }

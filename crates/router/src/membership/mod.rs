@@ -103,6 +103,8 @@ impl Membership {
 
     /// Stops following every worker, for good.
     pub(crate) fn close(&self) {
+        // The router may be dropped on any thread, and removing a worker can spawn a task.
+        let _in_runtime = self.runtime.enter();
         *self.state.lock() = None;
     }
 
@@ -123,6 +125,7 @@ impl Membership {
         let state = state.as_mut().ok_or(UpdateError::Stopped)?;
         let mut listing = state.listing.clone();
         edit(&mut listing)?;
+        listing.forget_unlisted_hosts();
         let wanted = listing.workers()?;
 
         let _in_runtime = self.runtime.enter();
@@ -137,6 +140,13 @@ impl Membership {
         running: &mut BTreeMap<String, Supervised>,
         wanted: BTreeMap<String, Wanted>,
     ) {
+        // A former name that is listed again carries on as the worker of that name.
+        let mut relisted = Vec::new();
+        for worker in running.values() {
+            relisted.extend(worker.take_predecessors(|name| wanted.contains_key(name)));
+        }
+        running.extend(relisted.into_iter().map(|old| (old.worker().name().to_string(), old)));
+
         let departed = running.extract_if(.., |name, _| !wanted.contains_key(name));
         let mut departed: Vec<Supervised> = departed.map(|(_, worker)| worker).collect();
         // A worker that has only been renamed serves under its old name until the new one can.
@@ -150,9 +160,6 @@ impl Membership {
             }
         }
         drop(departed);
-        for worker in running.values().chain(predecessors.values()) {
-            worker.release_predecessor_if(|name| wanted.contains_key(name));
-        }
         for (name, Wanted { spec, ready }) in wanted {
             if let Some(worker) = running.get(&name) {
                 worker.update(&spec, ready);

@@ -122,13 +122,15 @@ async fn the_only_worker_serves_every_request_while_any_of_its_settings_change()
 }
 
 #[tokio::test]
-async fn a_rename_that_is_undone_at_once_leaves_one_worker() {
+async fn renames_that_are_undone_at_once_leave_the_worker_as_it_was() {
     let engine = engine().await;
     let router = started(Router::builder().workers([spec(&engine, "name=a")])).await;
-    router.set_workers([spec(&engine, "name=b")]).unwrap();
-    router.set_workers([spec(&engine, "name=a")]).unwrap();
-    until(|| names(&router) == ["a"]).await;
-    all_healthy(&router).await;
+    let blocks = warm(&router, 1).await;
+    for keys in ["name=b", "name=c", "name=a"] {
+        router.set_workers([spec(&engine, keys)]).unwrap();
+    }
+    let [worker] = &router.workers()[..] else { panic!("{:?}", router.workers()) };
+    assert_eq!((worker.state, worker.indexed_blocks), (State::Healthy, blocks));
     assert_eq!(chat(&router, 1).await.worker, "a");
 }
 
@@ -141,4 +143,34 @@ async fn a_dns_name_can_give_way_to_one_of_its_own_addresses() {
     router.set_workers([spec(&engine, "")]).unwrap();
     let [worker] = &router.workers()[..] else { panic!("{:?}", router.workers()) };
     assert_eq!((worker.state, worker.indexed_blocks), (State::Healthy, blocks));
+}
+
+#[tokio::test]
+async fn a_dns_name_that_is_removed_and_added_in_one_step_keeps_its_workers() {
+    let engine = engine().await;
+    let by_name = |name: &str| {
+        format!("dns+http://localhost:{},name={name}", engine.config().listen.port()).parse()
+    };
+    let router = Router::builder().start().unwrap();
+    let pods = router.source("pods");
+    pods.apply([Add(by_name("a").unwrap())]).unwrap();
+    router.ready().await;
+    pods.apply([Remove("a".into()), Add(by_name("a").unwrap())]).unwrap();
+    assert_eq!(names(&router), ["a-127.0.0.1"]);
+    pods.apply([Reset(Vec::new()), Add(by_name("b").unwrap())]).unwrap();
+    until(|| names(&router) == ["b-127.0.0.1"]).await;
+}
+
+#[tokio::test]
+async fn a_renamed_worker_that_is_not_ready_serves_under_neither_name() {
+    let engine = engine().await;
+    let router = Router::builder().start().unwrap();
+    let pods = router.source("pods");
+    pods.apply([Add(spec(&engine, "name=a"))]).unwrap();
+    router.ready().await;
+    // On this one thread, the new name cannot have its first probe between these two calls.
+    pods.apply([Reset(vec![spec(&engine, "name=b")])]).unwrap();
+    pods.apply([NotReady("b".into())]).unwrap();
+    assert_eq!(names(&router), ["b"]);
+    assert_eq!(chat(&router, 1).await.status, 503);
 }

@@ -62,14 +62,17 @@ fn main() -> Result<()> {
 }
 
 fn captured(dir: &Path) -> Result<bool> {
+    let usual = Tokenizer::from_dir(dir)?;
     let mut tally = Tally::default();
     for line in CAPTURED.lines() {
         let Case { name, mut request, prompt_token_ids } = serde_json::from_str(line)?;
-        let mut tokenizer = Tokenizer::from_dir(dir)?;
+        let mut special = None;
         if let Some(template) = request.remove("chat_template") {
-            tokenizer = tokenizer.with_template(serde_json::from_str(template.get())?);
+            let template = serde_json::from_str(template.get())?;
+            special = Some(Tokenizer::from_dir(dir)?.with_template(template));
         }
-        tally.count(&name, compare(&tokenizer, RequestKind::Chat, &request, &prompt_token_ids));
+        let tokenizer = special.as_ref().unwrap_or(&usual);
+        tally.count(&name, compare(tokenizer, RequestKind::Chat, &request, &prompt_token_ids));
     }
     Ok(tally.report("captured prompts", 1))
 }

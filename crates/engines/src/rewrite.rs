@@ -82,6 +82,9 @@ impl<'a> Rewrite<'a> {
         if engine == EngineKind::Sglang && call.path().starts_with(Api::Messages.path()) {
             edits = without_billing_block(&call.body, edits);
         }
+        if engine == EngineKind::Sglang && call.api() == Api::Responses {
+            edits = without_billing_line(&call.body, edits);
+        }
         Self { call, edits }
     }
 
@@ -218,6 +221,18 @@ fn is_safe_part(name: &str, content: &[u8]) -> bool {
         return extras.is_some_and(|all| UNSAFE_EXTRAS.iter().all(|key| all.get(key).is_none()));
     }
     !TRANSFER_FIELDS.iter().any(|field| name.starts_with(field))
+}
+
+/// A gateway that turns a message into a response puts the billing line first in `instructions`.
+fn without_billing_line(body: &Object<impl AsRef<str>>, edits: Edits) -> Edits {
+    let instructions = body.read::<String>("instructions").unwrap_or_default();
+    match instructions.strip_prefix(BILLING_LINE).map(|line| line.split_once('\n')) {
+        None => edits,
+        Some(None | Some((_, ""))) => edits.remove("instructions"),
+        Some(Some((_, rest))) => {
+            edits.set("instructions", serde_json::Value::from(rest).to_string())
+        }
+    }
 }
 
 /// vLLM leaves the billing block out of the prompt. SGLang keeps it, which would end all reuse there.

@@ -21,6 +21,7 @@ pub enum RequestKind {
     /// for every engine, so whoever forwards the request to SGLang must remove that block.
     Messages,
     /// `/v1/responses`. The history behind a `previous_response_id` is not part of the prompt here.
+    /// As with messages, a billing line that opens `instructions` must be removed for SGLang.
     Responses,
 }
 

@@ -7,7 +7,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::turn::{self, Content, Turn, kind_of};
-use super::{ChatInput, TemplateFacts, arguments, role_of, sent_items};
+use super::{ChatInput, TemplateFacts, after_billing_line, arguments, role_of, sent_items};
 use crate::json::{self, join, nullable, optional, text_part};
 use crate::{InlineSystem, PromptError, Request};
 
@@ -24,7 +24,12 @@ pub(super) fn rewrite(
     facts: Option<TemplateFacts>,
 ) -> Result<ChatInput, PromptError> {
     let mut turns: Vec<Turn> = Vec::new();
-    if let Some(instructions) = request.value("instructions")?.filter(Value::is_true) {
+    let mut instructions = request.value("instructions")?.unwrap_or_default();
+    // The router removes the billing line from the body on its way to SGLang.
+    if let Some(rest) = instructions.as_str().and_then(after_billing_line) {
+        instructions = rest.into();
+    }
+    if instructions.is_true() {
         turns.push(Turn::new("system", Content::text(instructions)));
     }
     let mut unpacking_budget = MAX_UNPACKED_BYTES;

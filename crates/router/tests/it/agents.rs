@@ -8,7 +8,7 @@ use crate::support::*;
 
 const ENGINES: [EngineKind; 2] = [EngineKind::Vllm, EngineKind::Sglang];
 
-/// Turn `turn` of conversation `chat`, with a new billing line each time on messages.
+/// Turn `turn` of conversation `chat`, with a new billing line each time.
 fn agent_request(path: &str, chat: u32, turn: u32) -> Value {
     let system = format!("You are an agent.{}", " Be brief.".repeat(20));
     let says = |n: u32| {
@@ -16,11 +16,12 @@ fn agent_request(path: &str, chat: u32, turn: u32) -> Value {
         json!({"role": role, "content": format!("{chat}.{n}{}", " the".repeat(60))})
     };
     let (turns, stream) = (Value::from_iter((0..=2 * turn).map(says)), turn.is_multiple_of(2));
+    let billing = format!("x-anthropic-billing-header: cc_version=9.0.0; cch={chat}{turn};");
     if path == "/v1/responses" {
+        let system = format!("{billing}\n{system}");
         return json!({"model": MODEL, "instructions": system, "input": turns, "store": false,
             "max_output_tokens": 2, "stream": stream});
     }
-    let billing = format!("x-anthropic-billing-header: cc_version=9.0.0; cch={chat}{turn};");
     let blocks = [billing, system].map(|text| json!({"type": "text", "text": text}));
     json!({"model": MODEL, "system": blocks, "messages": turns, "max_tokens": 2, "stream": stream})
 }

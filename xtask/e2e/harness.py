@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import anthropic
 import openai
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -222,14 +223,32 @@ class Router(Process):
         self.wait_until("it was ready", is_ready)
 
     def client(self, api_key: str = "none") -> openai.OpenAI:
-        """The official client, with its retries off so that they hide nothing."""
-        return openai.OpenAI(
-            base_url=f"{self.url()}/v1",
-            api_key=api_key,
-            max_retries=0,
-            timeout=PATIENCE_SECONDS,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
+        return openai_client(self.url(), api_key)
+
+    def anthropic_client(self, api_key: str = "none") -> anthropic.Anthropic:
+        return anthropic_client(self.url(), api_key)
+
+
+def openai_client(url: str, api_key: str = "none") -> openai.OpenAI:
+    """The official client, with its retries off so that they hide nothing."""
+    return openai.OpenAI(
+        base_url=f"{url}/v1",
+        api_key=api_key,
+        max_retries=0,
+        timeout=PATIENCE_SECONDS,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )
+
+
+def anthropic_client(url: str, api_key: str = "none") -> anthropic.Anthropic:
+    """The official client, with its retries off so that they hide nothing."""
+    return anthropic.Anthropic(
+        base_url=url,
+        api_key=api_key,
+        max_retries=0,
+        timeout=PATIENCE_SECONDS,
+        http_client=anthropic.DefaultHttpxClient(trust_env=False),
+    )
 
 
 def worker_flags(workers: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 //! `cargo xtask e2e NAME`: the checks that need outside programs. Most run the release binary.
 
+mod agents;
 mod api;
 mod install;
 pub(crate) mod tools;
@@ -20,7 +21,7 @@ pub(crate) const ALL: &[Task] = &[
     ("scripts", scripts),
     ("licences", licences),
     ("api", api::run),
-    ("openai", openai),
+    ("openai", agents::clients),
     ("page", page),
     ("metrics", metrics),
     ("replicas", |workspace, arguments| rig(workspace, "replicas", arguments)),
@@ -29,6 +30,8 @@ pub(crate) const ALL: &[Task] = &[
     ("soak", |workspace, arguments| rig(workspace, "soak", arguments)),
     ("templates", templates),
     ("vllm", vllm),
+    ("agents", agents::run),
+    ("nixl", agents::nixl),
     ("llamacpp", llamacpp),
     ("aiperf", aiperf),
     ("install", install::run),
@@ -61,10 +64,6 @@ fn licences(workspace: &Workspace, _: &[&str]) -> Result<()> {
     let mut deny = Command::new(Tools::new(workspace)?.deny()?);
     deny.args(["--workspace", "--locked", "check", "licenses", "sources", "bans"]);
     process::run(deny.current_dir(workspace.root()))
-}
-
-fn openai(workspace: &Workspace, _: &[&str]) -> Result<()> {
-    supervise(Tools::new(workspace)?.script("openai_client.py")?.arg(warmlane(workspace)?))
 }
 
 fn page(workspace: &Workspace, arguments: &[&str]) -> Result<()> {

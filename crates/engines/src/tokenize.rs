@@ -17,7 +17,9 @@ use crate::endpoint::Endpoint;
 /// The most prompts that one engine is asked about at once. They run in the process that also serves
 /// its streams, at some 5 ms of CPU for each thousand tokens.
 const MAX_CONCURRENT: usize = 4;
-/// The longest that a request waits for its ids, its turn included.
+/// The longest that a request waits for its turn.
+const MAX_WAIT: Duration = Duration::from_secs(1);
+/// The longest that it then waits for its ids.
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// How long an engine is left alone after it has failed to answer, so that only a few requests wait
 /// in vain.
@@ -36,18 +38,17 @@ impl Default for TokenizeLimit {
 
 impl Endpoint {
     /// The ids that the engine's `POST /tokenize` gives for the JSON `body`. At most four such calls
-    /// run on one engine at once, and each ends within three seconds.
+    /// run on one engine at once, and each waits a second for its turn and three for its answer.
     ///
     /// # Errors
-    /// With [`Cause::ClientError`] if the engine refuses this body. After any other failure,
+    /// With [`Cause::ClientError`] if the engine refuses this body. After a failure of the engine's own,
     /// [`can_tokenize`](Self::can_tokenize) is false for ten seconds.
     pub async fn tokenize(&self, body: Bytes) -> Result<Vec<u32>, Fault> {
-        let in_turn = async {
-            let _turn = self.tokenizing.turns.acquire().await;
-            self.ask_for_ids(body).await
-        };
+        // A queue of prompts shows nothing wrong with the engine, so it does not pause the asking.
+        let no_turn = |_| Fault::new(Cause::Busy, "the engine has enough prompts to tokenize");
+        let _turn = timeout(MAX_WAIT, self.tokenizing.turns.acquire()).await.map_err(no_turn)?;
         let timed_out = |_| Fault::new(Cause::TimedOut, format!("/tokenize took over {TIMEOUT:?}"));
-        let result = timeout(TIMEOUT, in_turn).await.map_err(timed_out).flatten();
+        let result = timeout(TIMEOUT, self.ask_for_ids(body)).await.map_err(timed_out).flatten();
         if result.as_ref().is_err_and(|fault| fault.cause() != Cause::ClientError) {
             *self.tokenizing.paused_until.lock() = Some(Instant::now() + PAUSE);
         }

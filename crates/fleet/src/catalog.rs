@@ -76,6 +76,7 @@ pub(crate) struct Catalog {
     routes: BTreeMap<String, Vec<Arc<Route>>>,
     /// A name of the one model that is served, if there is just one.
     only_model: Option<String>,
+    pools: BTreeMap<Arc<str>, Pools>,
     turn: AtomicUsize,
 }
 
@@ -107,7 +108,9 @@ impl Catalog {
             let first_worker = groups.values().flat_map(|group| &group.workers).next();
             only_model = first_worker.and_then(|(_, facts)| Some(facts.base_model()?.id.clone()));
         }
-        Self { routes, only_model, turn: AtomicUsize::new(0) }
+        let pools =
+            groups.iter().map(|(model, group)| (model.clone(), group.pools.clone())).collect();
+        Self { routes, only_model, pools, turn: AtomicUsize::new(0) }
     }
 
     pub(crate) fn find(&self, name: Option<&str>) -> Result<Arc<Route>, RouteError> {
@@ -122,6 +125,10 @@ impl Catalog {
         let first = self.turn.fetch_add(1, Ordering::Relaxed) % routes.len();
         let mut in_turn = routes[first..].iter().chain(&routes[..first]);
         Ok(in_turn.find(|route| route.pools.can_serve()).unwrap_or(&routes[first]).clone())
+    }
+
+    pub(crate) fn pools_of(&self, model: &str) -> Option<Pools> {
+        self.pools.get(model).cloned()
     }
 
     pub(crate) fn routes_of(&self, name: &str) -> &[Arc<Route>] {

@@ -38,7 +38,7 @@ pub struct Fleet {
     workers: RwLock<BTreeMap<Arc<str>, Arc<Worker>>>,
     /// This lock is also held through each change of membership, so that catalogs are built in order.
     pools: Mutex<BTreeMap<PoolKey, Scheduler>>,
-    catalog: RwLock<Catalog>,
+    catalog: Arc<RwLock<Catalog>>,
     /// The workers that some requests may have to avoid, which are usually none. A name is taken out
     /// when it is next found sound or gone.
     suspects: RwLock<BTreeSet<Arc<str>>>,
@@ -68,7 +68,7 @@ impl Fleet {
             threshold: DEFAULT_THRESHOLD,
             workers: RwLock::default(),
             pools: Mutex::default(),
-            catalog: RwLock::default(),
+            catalog: Arc::default(),
             suspects: RwLock::default(),
         }
     }
@@ -244,9 +244,11 @@ impl Fleet {
         let mut in_use = BTreeMap::new();
         for worker in self.workers() {
             let (Some(key), Some(facts)) = (worker.pool(), worker.facts()) else { continue };
-            let group = groups
-                .entry(key.0.clone())
-                .or_insert_with(|| Group { pools: Pools::default(), workers: Vec::new() });
+            let group = groups.entry(key.0.clone()).or_insert_with_key(|model| {
+                let (catalog, model) = (Arc::downgrade(&self.catalog), model.clone());
+                let pools = Pools::found_by(move || catalog.upgrade()?.read().pools_of(&model));
+                Group { pools, workers: Vec::new() }
+            });
             group.workers.push((worker.name().clone(), facts));
             if let Some(pool) = pools.remove(&key) {
                 let wrapped = (self.wrap_pool)(Arc::new(pool.clone()));

@@ -10,7 +10,11 @@ use warmlane_scheduler::Schedule;
 #[derive(Clone, Default)]
 pub struct Pools {
     pools: Vec<(PoolRole, Arc<dyn Schedule>)>,
+    /// Finds the model's pools as they are now, if these came from a fleet.
+    look_up: Option<Arc<LookUp>>,
 }
+
+type LookUp = dyn Fn() -> Option<Pools> + Send + Sync;
 
 impl Pools {
     /// Adds the pool for `role`, in place of any other.
@@ -19,6 +23,18 @@ impl Pools {
         self.pools.retain(|(held, _)| *held != role);
         self.pools.push((role, pool));
         self
+    }
+
+    pub(crate) fn found_by(look_up: impl Fn() -> Option<Self> + Send + Sync + 'static) -> Self {
+        Self { pools: Vec::new(), look_up: Some(Arc::new(look_up)) }
+    }
+
+    /// The pools that have taken the place of these, if the fleet has changed since they were looked up.
+    /// A request that finds no worker here may find one there, as when a worker has changed its role.
+    pub fn successor(&self) -> Option<Self> {
+        let look_up = self.look_up.as_ref()?;
+        look_up()
+            .filter(|now| now.look_up.as_ref().is_some_and(|other| !Arc::ptr_eq(other, look_up)))
     }
 
     /// The pool for `role`.

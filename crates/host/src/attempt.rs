@@ -1,5 +1,6 @@
 //! One attempt at a request: on one worker, or on a prefill and a decode worker.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -20,7 +21,7 @@ type Outcome<T, B> = Result<T, ServeError<<B as Backend>::Answer>>;
 /// What lasts from one attempt at a request to the next.
 pub(crate) struct Attempts<'a, B: Backend> {
     sender: &'a Sender<B>,
-    pools: &'a Pools,
+    pools: Cow<'a, Pools>,
     job: Job<B::Request>,
     guard: &'a mut RequestGuard,
     /// Blocks that a prefill worker holds and that no decode worker has been told of yet.
@@ -37,12 +38,19 @@ impl<'a, B: Backend> Attempts<'a, B> {
         job: Job<B::Request>,
         guard: &'a mut RequestGuard,
     ) -> Self {
-        let routing_since = Some(job.received);
+        let (pools, routing_since) = (Cow::Borrowed(pools), Some(job.received));
         Self { sender, pools, job, guard, handoff: None, retrying: false, routing_since }
     }
 
     pub(crate) fn ask(&mut self) -> &mut Ask {
         &mut self.job.ask
+    }
+
+    /// Goes on in the model's present pools, and says whether those are new to this request.
+    pub(crate) fn follow_fleet(&mut self) -> bool {
+        let Some(successor) = self.pools.successor() else { return false };
+        self.pools = Cow::Owned(successor);
+        true
     }
 
     pub(crate) fn give_up_booking(&mut self) {
@@ -51,7 +59,7 @@ impl<'a, B: Backend> Attempts<'a, B> {
     }
 
     pub(crate) async fn next(&mut self) -> Outcome<(B::Reply, Target), B> {
-        let split = self.sender.splits(self.pools, &self.job);
+        let split = self.sender.splits(&self.pools, &self.job);
         let role = if split { PoolRole::Decode } else { PoolRole::Aggregated };
         let mut ask = self.job.ask_for(role);
         ask.local_prefill = split && self.handoff.is_none() && !self.wants_prefill_pool();
@@ -160,7 +168,7 @@ impl<'a, B: Backend> Attempts<'a, B> {
         decode: &Target,
     ) -> Outcome<(B::Reply, CachedTokens), B> {
         let handshake = self.sender.backend.handshake(prefill.decision.winner());
-        let leg = PrefillLeg::new(self.sender, self.pools, &self.job);
+        let leg = PrefillLeg::new(self.sender, &self.pools, &self.job);
         match handshake {
             Handshake::Sequential => {
                 let handoff = leg.run_detached(prefill).await?;

@@ -70,6 +70,7 @@ impl<B: Backend> Host<B> {
                     return Ok(served);
                 }
                 Err(ServeError::Failed { target, failure }) => (target, failure),
+                Err(ServeError::Refused(Refusal::NoWorker)) if attempts.follow_fleet() => continue,
                 Err(ServeError::Refused(Refusal::NoWorker)) if attempts.ask().avoid.len() > 1 => {
                     allow_all_but_the_last(attempts.ask());
                     continue;

@@ -47,3 +47,18 @@ fn the_workers_of_one_model_share_a_pool_whichever_name_they_list_first() {
     join(&fleet, "d", serving("/models/next", &["next", "prod"]));
     assert_eq!((fleet.pools().len(), fleet.routes_of("prod").len()), (2, 2));
 }
+
+#[test]
+fn pools_that_a_change_of_role_has_emptied_lead_on_to_the_new_ones() {
+    let fleet = fleet();
+    join(&fleet, "a", serving("m", &["m"]));
+    let before = fleet.route(None).unwrap();
+    assert!(before.pools().successor().is_none());
+
+    let worker = fleet.reconfigure("a:1,name=a,role=decode".parse().unwrap()).unwrap();
+    fleet.enrol(&worker, serving("m", &["m"]));
+    let successor = before.pools().successor().unwrap();
+    assert!(
+        !before.pools().can_serve() && successor.can_serve() && successor.successor().is_none()
+    );
+}

@@ -110,7 +110,7 @@ impl Decoder {
     /// True if what earlier batches stored belongs to a group that is no longer indexed.
     fn learn(&mut self, events: &[WireEvent<'_>]) -> bool {
         let stores = events.iter().filter_map(|event| match event {
-            WireEvent::Stored(store) => Some(store),
+            WireEvent::Stored(store) if store.is_own() => Some(store),
             _ => None,
         });
         let had_chosen = self.groups.has_chosen();
@@ -158,7 +158,7 @@ impl Decoder {
             ("DISK", Tier::Disk),
             ("EXTERNAL", Tier::Disk),
         ];
-        if event.hashes.is_empty() || !self.groups.indexes(event.group) {
+        if event.hashes.is_empty() || !event.is_own() || !self.groups.indexes(event.group) {
             return None;
         }
         let Some(medium) = event.medium else { return Some(Tier::Device) };

@@ -35,12 +35,16 @@ pub(super) enum WireEvent<'a> {
     Cleared,
 }
 
-/// The fields that matter for routing. A removal has only the first three.
+/// The fields that matter for routing. A removal has only the first five.
 #[derive(Default)]
 pub(super) struct Fields<'a> {
     pub(super) hashes: Vec<EngineHash>,
     pub(super) medium: Option<&'a [u8]>,
     pub(super) group: Option<u32>,
+    /// The storage backend that holds the blocks, if the engine itself does not.
+    pub(super) owner: Option<&'a [u8]>,
+    /// Whether the blocks are on the engine's machine: `LOCAL` or `REMOTE`.
+    pub(super) locality: Option<&'a [u8]>,
     pub(super) parent: Option<EngineHash>,
     pub(super) tokens: Vec<u32>,
     pub(super) block_size: u32,
@@ -48,6 +52,8 @@ pub(super) struct Fields<'a> {
     pub(super) lora_id: Option<u64>,
     pub(super) lora_name: Option<&'a [u8]>,
     pub(super) salt: Option<&'a [u8]>,
+    /// `salt` is the client's own, even if that is none, and the engine's must not replace it.
+    salt_is_clients: bool,
     /// For each block, a list of what else its hash covers.
     pub(super) keys: Option<Reader<'a>>,
 }
@@ -118,6 +124,13 @@ fn find_tag(mut reader: Reader<'_>, pairs: usize) -> Result<Option<&[u8]>, Decod
 }
 
 impl<'a> Fields<'a> {
+    /// Whether the event is about this engine's own cache. A backend that names itself, or a tier
+    /// on another machine, announces the same ids, but its copies come and go separately.
+    pub(super) fn is_own(&self) -> bool {
+        self.owner.is_none()
+            && !self.locality.is_some_and(|locality| locality.eq_ignore_ascii_case(b"REMOTE"))
+    }
+
     /// Reads the value of the field `name`. The fields that every release has must have the right
     /// type; a later one of another type is some other release's field in the same position.
     fn read(&mut self, name: &[u8], reader: &mut Reader<'a>) -> Result<(), DecodeError> {
@@ -145,8 +158,13 @@ impl<'a> Fields<'a> {
             b"kv_cache_spec_kind" => self.kind = reader.value()?.text(),
             b"lora_name" => self.lora_name = reader.value()?.text(),
             // SGLang may derive a salt of its own. Requests are matched by the client's.
-            b"cache_salt" => self.salt = self.salt.or(reader.value()?.text()),
-            b"request_cache_salt" => self.salt = reader.value()?.text().or(self.salt),
+            b"cache_salt" if !self.salt_is_clients => self.salt = reader.value()?.text(),
+            b"request_cache_salt" => {
+                self.salt = reader.value()?.text();
+                self.salt_is_clients = true;
+            }
+            b"ownership" => self.owner = reader.value()?.text(),
+            b"locality" => self.locality = reader.value()?.text(),
             b"extra_keys" | b"mm_routing_spans" => self.keys = Some(reader.value()?),
             _ => _ = reader.value()?,
         }

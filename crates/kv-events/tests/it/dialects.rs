@@ -19,7 +19,7 @@ fn plain_event(event: &Value, engine: EngineKind) -> Option<CacheEvent> {
     if event["type"] == "AllBlocksCleared" {
         return Some(CacheEvent::Cleared);
     }
-    if event["group_idx"] == 1 {
+    if event["group_idx"] == 1 || event["ownership"].is_string() {
         return None;
     }
     let tier = match event["medium"].as_str() {
@@ -130,6 +130,8 @@ fn adapters_and_salts_get_no_credit_from_each_other() {
             json!({"request_cache_salt": "y", "cache_salt": "z", "lora_name": "y"}),
             Namespace::new(y, y),
         ),
+        (json!({"request_cache_salt": null, "cache_salt": "y"}), Namespace::BASE),
+        (json!({"cache_salt": "y", "request_cache_salt": null}), Namespace::BASE),
     ];
     let only_an_id = (json!({"lora_id": 1}), Namespace::new(Some("never asked for"), None));
     for (fields, own) in stores.iter().chain([&only_an_id]) {
@@ -201,5 +203,22 @@ fn every_release_gives_the_same_overlap() {
             worker.overlap(&prompt, 4)
         });
         assert_eq!(overlaps, [2, 3, 1, 0], "{} {}", root["engine"], root["version"]);
+    }
+}
+
+#[test]
+fn blocks_of_another_owner_or_machine_are_not_the_workers() {
+    let held = |worker: &Worker| worker.tiers(&[1, 2, 3, 4], 2, Namespace::BASE);
+    let on_host = |name: &str, value: Value| json!({"medium": "CPU", name: value});
+    let stored = |fields: Value| pack(&[store(&[1, 2], &[1, 2, 3, 4], 2, fields)]);
+    for foreign in [on_host("ownership", json!("kvcr")), on_host("locality", json!("REMOTE"))] {
+        for own in [on_host("ownership", Value::Null), on_host("locality", json!("LOCAL"))] {
+            let mut worker = Worker::new(EngineKind::Vllm);
+            worker.hear(&stored(foreign.clone()));
+            assert_eq!(held(&worker), [0, 0, 0], "{foreign}");
+            worker.hear(&stored(own.clone()));
+            worker.hear(&pack(&[removal(&[1, 2], foreign.clone())]));
+            assert_eq!(held(&worker), [0, 2, 0], "{foreign} after {own}");
+        }
     }
 }

@@ -38,8 +38,8 @@ mod runs;
 mod segment;
 
 pub use approximate::ApproximateIndex;
-pub use exact::RunIndex;
-pub use index::{Applied, CacheIndex};
+pub use exact::{Export, Import, RunIndex};
+pub use index::{Applied, CacheIndex, Garbage, Step};
 pub use overlaps::Overlaps;
 pub use segment::{ImportError, Segment};
 pub use warmlane_core;

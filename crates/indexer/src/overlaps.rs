@@ -9,6 +9,8 @@ use warmlane_core::{Slot, Tier};
 #[derive(Clone, Debug, Default)]
 pub struct Overlaps {
     pub(crate) tiers: [Vec<u32>; 3],
+    /// A buffer for putting a tier's counts in another order.
+    pub(crate) spare: Vec<u32>,
 }
 
 impl Overlaps {

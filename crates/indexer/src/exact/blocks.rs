@@ -3,7 +3,9 @@
 use warmlane_core::{EngineHash, Tier};
 
 use super::pages::{CELLS, Cell, Pages};
+use super::successor::Successor;
 use super::table::{LOOKAHEAD, Table};
+use crate::Step;
 use crate::runs::{Place, SMALL, Stretch};
 
 /// Pages of ids, with a table that finds them.
@@ -13,6 +15,7 @@ use crate::runs::{Place, SMALL, Stretch};
 pub(super) struct Blocks {
     pub(super) pages: Pages,
     table: Table,
+    successor: Option<Box<Successor>>,
     /// The cell that the next new block probably follows.
     tip: Cell,
     /// The cell that the next removal or copy probably lies beside.
@@ -22,6 +25,13 @@ pub(super) struct Blocks {
 }
 
 impl Blocks {
+    /// No blocks, and a table with room for `blocks` that are spread over `cells`.
+    pub(super) fn with_capacity(blocks: usize, cells: usize) -> Self {
+        let mut table = Table::default();
+        table.reset(blocks, cells);
+        Self { table, peak: blocks, ..Self::default() }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.pages.len()
     }
@@ -82,6 +92,7 @@ impl Blocks {
         self.pages.fill(self.tip, &[(id, ())], tier);
         if self.table.room(self.tip) > 0 {
             self.table.insert(self.tip, &[id]);
+            self.tell_successor(self.tip, 1);
         } else {
             self.rebuild_table(0);
         }
@@ -103,6 +114,7 @@ impl Blocks {
         let added = self.table.insert_new(first, blocks, most);
         if added > 0 {
             self.pages.fill(first, &blocks[..added], tier);
+            self.tell_successor(first, added);
             self.tip = Cell(first.0 + added as u32 - 1);
         }
         added
@@ -111,8 +123,29 @@ impl Blocks {
     /// Makes room for `more` blocks in one step.
     pub(super) fn reserve(&mut self, more: usize) {
         self.peak = self.peak.max(self.len() + more);
+        self.build_successor(more);
         if self.table.room(Cell::default()) < more {
             self.rebuild_table(more);
+        }
+    }
+
+    /// Works on the next table, in proportion to the `stored` blocks that are about to come.
+    fn build_successor(&mut self, stored: usize) {
+        let due = || Successor::if_due(&self.table, &self.pages).map(Box::new);
+        let Some(mut successor) = self.successor.take().or_else(due) else { return };
+        match successor.build(&self.pages, stored) {
+            Some(Step::More) => self.successor = Some(successor),
+            Some(Step::Done) => self.table = successor.table,
+            None => {}
+        }
+    }
+
+    #[inline]
+    fn tell_successor(&mut self, first: Cell, filled: usize) {
+        if let Some(successor) = &mut self.successor
+            && successor.enter(first, self.pages.ids(first, filled)).is_none()
+        {
+            self.successor = None;
         }
     }
 
@@ -128,8 +161,9 @@ impl Blocks {
 
     #[inline(never)]
     fn rebuild_table(&mut self, more: usize) {
+        self.successor = None;
         self.table.reset(self.len() + more, self.pages.extent() + more);
-        for (first, ids) in self.pages.rows() {
+        for (first, ids) in self.pages.rows_on(0..self.pages.count()) {
             self.table.insert(first, ids);
         }
     }

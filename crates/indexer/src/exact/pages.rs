@@ -12,6 +12,10 @@ use crate::runs::{Place, RunId, SMALL, Stretch};
 type Mask = u32;
 pub(super) const CELLS: usize = Mask::BITS as usize;
 
+/// The pages in one slice of an export or of a drop. With a cache miss or two for each, that is
+/// about a tenth of a millisecond.
+pub(super) const SLICE_PAGES: usize = 128;
+
 /// Where an id is kept: a page, and a position in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Cell(pub(super) u32);
@@ -24,7 +28,7 @@ impl Cell {
         Self((page * CELLS + position) as u32)
     }
 
-    fn page(self) -> usize {
+    pub(super) fn page(self) -> usize {
         self.0 as usize / CELLS
     }
 
@@ -96,6 +100,11 @@ impl Pages {
         self.len
     }
 
+    /// The number of pages, vacant ones included.
+    pub(super) fn count(&self) -> usize {
+        self.pages.len()
+    }
+
     /// One more than the highest cell.
     pub(super) fn extent(&self) -> usize {
         self.pages.len() * CELLS
@@ -117,6 +126,11 @@ impl Pages {
         }
     }
 
+    /// The ids in `len` cells of one page.
+    pub(super) fn ids(&self, first: Cell, len: usize) -> &[EngineHash] {
+        &self.pages[first.page()].ids[first.position()..][..len]
+    }
+
     pub(super) fn place(&self, cell: Cell) -> Place {
         self.pages[cell.page()].place(cell.position())
     }
@@ -133,9 +147,12 @@ impl Pages {
         self.pages[cell.page()].repeated |= cell.bit();
     }
 
-    /// Every row of occupied cells on a page: the first cell, and the ids.
-    pub(super) fn rows(&self) -> impl Iterator<Item = (Cell, &[EngineHash])> {
-        self.pages.iter().enumerate().flat_map(|(number, page)| {
+    /// Every row of occupied cells on the pages with these `numbers`: the first cell, and the ids.
+    pub(super) fn rows_on(
+        &self,
+        numbers: Range<usize>,
+    ) -> impl Iterator<Item = (Cell, &[EngineHash])> {
+        numbers.clone().zip(&self.pages[numbers]).flat_map(|(number, page)| {
             rows(page.occupied()).map(move |row| (Cell::new(number, row.start), &page.ids[row]))
         })
     }
@@ -143,6 +160,13 @@ impl Pages {
     /// The run of every page in use.
     pub(super) fn runs(&self) -> impl Iterator<Item = RunId> {
         self.pages.iter().filter(|page| page.occupied() != 0).map(|page| page.run)
+    }
+
+    /// Takes off the last `most` pages. Both parts are then good only for their
+    /// [`runs`](Self::runs) and their [`count`](Self::count).
+    pub(super) fn dismantle(&mut self, most: usize) -> Self {
+        let kept = self.pages.len().saturating_sub(most);
+        Self { pages: self.pages.drain(kept..).collect(), ..Self::default() }
     }
 
     /// The cell for `place` on the page of `near`, with how many from there on are vacant.

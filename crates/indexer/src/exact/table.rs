@@ -69,8 +69,32 @@ impl Table {
         self.buckets.reserve_exact(buckets);
         self.buckets.resize(self.buckets.capacity(), Bucket::default());
         self.room = self.buckets.len() * FULL;
-        self.coding.cell_mask =
-            (4 * cells).next_power_of_two().clamp(CELLS, Cell::LIMIT) as u32 - 1;
+        self.coding.cell_mask = cell_mask(cells);
+    }
+
+    /// A table like one that was [`reset`](Self::reset), but whose memory is not written yet. It has
+    /// no room until [`initialize`](Self::initialize) has done that.
+    pub(super) fn uninitialized(entries: usize, cells: usize) -> Self {
+        let buckets = Vec::with_capacity((2 * entries).div_ceil(FULL));
+        Self {
+            buckets,
+            coding: Coding { cell_mask: cell_mask(cells), ..Coding::default() },
+            room: 0,
+        }
+    }
+
+    /// Writes the memory for some more `entries`, and says whether all of it had been written.
+    pub(super) fn initialize(&mut self, entries: usize) -> bool {
+        let all = self.buckets.capacity();
+        if self.buckets.len() == all {
+            return true;
+        }
+        self.buckets
+            .resize(all.min(self.buckets.len() + entries.div_ceil(FULL)), Bucket::default());
+        if self.buckets.len() == all {
+            self.room = all * FULL;
+        }
+        false
     }
 
     /// How many more entries it takes for cells on the page of `cell`.
@@ -154,6 +178,10 @@ impl Table {
         self.room -= entered as usize;
         entered as usize
     }
+}
+
+fn cell_mask(cells: usize) -> u32 {
+    (4 * cells).next_power_of_two().clamp(CELLS, Cell::LIMIT) as u32 - 1
 }
 
 /// Adds `entry` to the first bucket from `at` on that has space, unless `stop` holds for one on

@@ -1,16 +1,16 @@
 //! Where each piece of a run begins, by its first hash.
 
-use foldhash::HashMap;
 use warmlane_core::BlockHash;
 
-use super::{Place, RunId, shrink_if_sparse};
+use super::sharded::ShardedMap;
+use super::{Place, RunId};
 
 /// A filter with all of its entries has one bit in this many set.
 const BITS_PER_ENTRY: usize = 32;
 
 #[derive(Debug, Default)]
 pub(super) struct Heads {
-    places: HashMap<BlockHash, Place>,
+    places: ShardedMap<BlockHash, Place>,
     /// A bit for each head, and for some former ones. Every new block is checked against the heads,
     /// and this keeps nearly all of those checks off the map. Its length is a power of two.
     filter: Vec<u64>,
@@ -20,7 +20,7 @@ pub(super) struct Heads {
 
 impl Heads {
     pub(super) fn get(&self, hash: BlockHash) -> Option<Place> {
-        self.places.get(&hash).copied()
+        self.places.get(hash).copied()
     }
 
     /// Like [`get`](Self::get), for a hash that is probably not a head.
@@ -32,7 +32,9 @@ impl Heads {
 
     /// Colliding hashes could begin two pieces. The first keeps the entry.
     pub(super) fn insert(&mut self, hash: BlockHash, place: Place) {
-        self.places.entry(hash).or_insert(place);
+        if self.get(hash).is_none() {
+            self.places.insert(hash, place);
+        }
         if self.room == 0 {
             return self.rebuild_filter();
         }
@@ -43,12 +45,11 @@ impl Heads {
 
     pub(super) fn remove(&mut self, hash: BlockHash, run: RunId) {
         if self.get(hash).is_some_and(|head| head.run == run) {
-            self.places.remove(&hash);
+            self.places.remove(hash);
         }
     }
 
     pub(super) fn shrink_if_sparse(&mut self) {
-        shrink_if_sparse(&mut self.places);
         if self.filter.len() > 4 * self.filter_words() {
             self.rebuild_filter();
         }
@@ -61,7 +62,7 @@ impl Heads {
     fn rebuild_filter(&mut self) {
         self.filter = vec![0; self.filter_words()];
         self.room = self.filter.len() * 64 / BITS_PER_ENTRY - self.places.len();
-        for &hash in self.places.keys() {
+        for hash in self.places.keys() {
             let (word, bit) = self.bit(hash);
             self.filter[word] |= bit;
         }

@@ -8,25 +8,30 @@ mod heads;
 mod lookup;
 mod place;
 mod run;
+mod search;
+mod sharded;
 mod spans;
 
 use std::hash::Hash;
 
 use foldhash::HashMap;
-use prefetch_index::prefetch_index;
 use warmlane_core::{BlockHash, Slot};
 
 use heads::Heads;
 pub(crate) use place::{Place, RunId, Stretch, Tip};
 use run::Run;
+use search::Growth;
+pub(crate) use search::Search;
+use sharded::ShardedMap;
 pub(crate) use spans::Holder;
 
 /// Every place stays valid until the next [`collect_garbage`](Self::collect_garbage), and for as
 /// long as it is held.
 #[derive(Debug, Default)]
 pub(crate) struct Runs {
-    runs: HashMap<RunId, Run>,
+    runs: ShardedMap<RunId, Run>,
     heads: Heads,
+    growth: Growth,
     /// Runs that may have hashes that nobody holds.
     collectable: Vec<RunId>,
     last_id: RunId,
@@ -70,12 +75,13 @@ impl Runs {
         let is_new = |hash: &&BlockHash| self.heads.check(**hash).is_none();
         let new = 1 + fitting[1..].iter().take_while(is_new).count();
         self.run_mut(place.run).extend(&hashes[..new]);
+        self.growth.note(place.run);
         place.stretch(new)
     }
 
     fn start_run(&mut self, tip: &Tip, first: BlockHash) -> Place {
         self.last_id = self.last_id.next();
-        while self.runs.contains_key(&self.last_id) {
+        while self.runs.get(self.last_id).is_some() {
             self.last_id = self.last_id.next();
         }
         let place = Place { run: self.last_id, offset: 0 };
@@ -90,36 +96,15 @@ impl Runs {
         Tip { hash: run.hash(place.offset), depth: run.depth(place.offset + 1), place: Some(place) }
     }
 
+    /// The hashes that lie in a row from `place` on.
+    pub(crate) fn hashes_from(&self, place: Place) -> &[BlockHash] {
+        self.run(place.run).hashes_from(place.offset)
+    }
+
     /// The hash before `place`, and how many blocks come before it.
     pub(crate) fn ancestry(&self, place: Place) -> (BlockHash, u32) {
         let run = self.run(place.run);
         (run.parent(place.offset), run.depth(place.offset))
-    }
-
-    /// Finds hashes without knowing what they follow, given the depth of each. This visits every
-    /// run.
-    pub(crate) fn search(&self, wanted: &HashMap<BlockHash, u32>) -> Vec<(BlockHash, Place)> {
-        let mut depths: Vec<u32> = wanted.values().copied().collect();
-        depths.sort_unstable();
-        depths.dedup();
-
-        // Few of the hashes will be in the CPU's cache, so they are prefetched and read in batches.
-        let (mut found, mut asked) = (Vec::new(), Vec::new());
-        let mut read = |asked: &mut Vec<(&BlockHash, Place)>| {
-            let hits = asked.drain(..).filter(|(hash, _)| wanted.contains_key(hash));
-            found.extend(hits.map(|(&hash, place)| (hash, place)));
-        };
-        for (&id, run) in &self.runs {
-            for (hash, offset) in run.at_depths(&depths) {
-                prefetch_index(std::slice::from_ref(hash), 0);
-                asked.push((hash, Place { run: id, offset }));
-            }
-            if asked.len() > 4 * SMALL {
-                read(&mut asked);
-            }
-        }
-        read(&mut asked);
-        found
     }
 
     /// Adds `stretch` to what `holder` holds, and calls `again` for each place that it had already.
@@ -134,14 +119,16 @@ impl Runs {
         self.mark_collectable(stretch.run);
     }
 
-    /// Takes all that `slot` holds in `runs`, which may repeat, in any tier.
+    /// Takes all that `slot` holds in `runs`, in any tier. The runs may repeat, or be gone.
     pub(crate) fn release_all(&mut self, slot: Slot, runs: impl Iterator<Item = RunId>) {
         let mut runs: Vec<RunId> = runs.collect();
         runs.sort_unstable();
         runs.dedup();
-        for run in runs {
-            self.run_mut(run).spans.remove_slot(slot);
-            self.mark_collectable(run);
+        for id in runs {
+            if let Some(run) = self.runs.get_mut(id) {
+                run.spans.remove_slot(slot);
+                self.mark_collectable(id);
+            }
         }
     }
 
@@ -163,12 +150,11 @@ impl Runs {
             self.collect_run(id);
         }
         self.collectable.shrink_to(SMALL);
-        shrink_if_sparse(&mut self.runs);
         self.heads.shrink_if_sparse();
     }
 
     fn collect_run(&mut self, id: RunId) {
-        let Some(run) = self.runs.get_mut(&id) else { return };
+        let Some(run) = self.runs.get_mut(id) else { return };
         run.spans.shrink_if_sparse();
         let Some(kept) = run.worth_keeping() else { return };
 
@@ -176,7 +162,7 @@ impl Runs {
             self.heads.remove(hash, id);
         }
         if kept.is_empty() {
-            self.runs.remove(&id);
+            self.runs.remove(id);
             return;
         }
         run.keep_only(&kept);
@@ -186,11 +172,11 @@ impl Runs {
     }
 
     fn run(&self, id: RunId) -> &Run {
-        &self.runs[&id]
+        self.runs.get(id).expect("a run lives as long as a place in it is held")
     }
 
     fn run_mut(&mut self, id: RunId) -> &mut Run {
-        self.runs.get_mut(&id).expect("a run lives as long as a place in it is held")
+        self.runs.get_mut(id).expect("a run lives as long as a place in it is held")
     }
 }
 

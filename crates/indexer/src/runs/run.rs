@@ -50,7 +50,11 @@ impl Run {
     }
 
     pub(super) fn hash(&self, offset: u16) -> BlockHash {
-        self.piece(offset).from(offset)[0]
+        self.hashes_from(offset)[0]
+    }
+
+    pub(super) fn hashes_from(&self, offset: u16) -> &[BlockHash] {
+        self.piece(offset).from(offset)
     }
 
     pub(super) fn parent(&self, offset: u16) -> BlockHash {
@@ -80,7 +84,7 @@ impl Run {
 
     /// How many of `hashes` it has in a row from `offset` on.
     pub(super) fn matching(&self, offset: u16, hashes: &[BlockHash]) -> usize {
-        shared_prefix(self.piece(offset).from(offset), hashes)
+        shared_prefix(self.hashes_from(offset), hashes)
     }
 
     pub(super) fn can_grow_at(&self, offset: u16) -> bool {

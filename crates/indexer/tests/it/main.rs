@@ -5,5 +5,6 @@ mod events;
 mod memory;
 mod oracle;
 mod random;
+mod slices;
 mod snapshots;
 mod support;

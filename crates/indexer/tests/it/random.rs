@@ -5,7 +5,7 @@ use std::ops::Range;
 use fastrand::Rng;
 use foldhash::HashMap;
 use warmlane_core::{BlockHash, CacheEvent, Repeat, Slot, Tier};
-use warmlane_indexer::{CacheIndex, Overlaps, RunIndex, Segment};
+use warmlane_indexer::{CacheIndex, Import, Overlaps, RunIndex, Segment, Step};
 
 use crate::oracle::{Block, Oracle};
 use crate::support::{ROOT, after, id, prompt, remove, store_as};
@@ -121,7 +121,12 @@ fn agrees_with_the_oracle(seed: u64, slots: usize, longest: usize, steps: usize)
             }
             1..4 => {
                 let segments = saved(&index, other, &oracles[other], &mut engine.rng);
-                index.import(slot(at), &segments).unwrap();
+                if engine.rng.bool() {
+                    index.import(slot(at), &segments).unwrap();
+                } else {
+                    let mut import = Import::new(&segments);
+                    while index.import_slice(slot(at), &mut import).unwrap() == Step::More {}
+                }
                 oracles[at] = oracles[other].clone();
             }
             4..6 => {

@@ -86,15 +86,11 @@ impl Ask {
 /// All that limits where a request may go.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Constraints {
-    filter: Filter,
+    pub(crate) filter: Filter,
     pub(crate) home: Option<Target>,
 }
 
 impl Constraints {
-    pub(crate) fn admit(&self, target: &Target) -> bool {
-        self.home.as_ref().is_none_or(|home| home == target) && self.filter.admits(target.worker())
-    }
-
     pub(crate) fn admit_all(&self) -> bool {
         self.home.is_none() && self.filter.admits_all()
     }

@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use warmlane_core::Slot;
 
-use crate::prefill::PrefillTracker;
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct HoldTimer {
     /// From this time on, the request goes to the best member, ready or not.
@@ -23,15 +21,5 @@ impl HoldTimer {
 
     pub(crate) fn is_over(&self, now: Duration) -> bool {
         self.until <= now
-    }
-
-    pub(crate) fn needs_review(&self, prefills: &PrefillTracker, now: Duration) -> bool {
-        let has_news = |(slot, version)| prefills.forecast(slot).version != version;
-        self.review_at <= now || self.awaited.is_some_and(has_news)
-    }
-
-    /// The next moment at which time alone ends the hold or calls for a review.
-    pub(crate) fn next_after(&self, now: Duration) -> Option<Duration> {
-        [self.until, self.review_at].into_iter().filter(|&moment| moment > now).min()
     }
 }

@@ -43,6 +43,7 @@ mod prefill;
 mod queue;
 mod schedule;
 mod shell;
+mod slot_set;
 mod speed;
 mod spread;
 
@@ -54,7 +55,7 @@ pub use config::{Knowledge, Member, PoolConfig, QueueConfig};
 pub use pool::{Admission, Grant, Pool, SeatLoad};
 pub use queue::Ticket;
 pub use schedule::{Booking, Books, Placement, Schedule};
-pub use shell::{Scheduler, Seat};
+pub use shell::{LockHolds, Scheduler, Seat};
 pub use warmlane_indexer::{Applied, CacheIndex, ImportError, Overlaps, RunIndex, Segment};
 pub use warmlane_ledger::BookingId;
 pub use warmlane_selector::{

@@ -29,13 +29,14 @@
 //! remembered as well.
 
 mod backoff;
+mod index;
 mod tails;
 mod unconfirmed;
 
 use std::time::Duration;
 
 use warmlane_core::{BlockHash, CacheEvent, Fidelity, Slot, Tier, View};
-use warmlane_indexer::{Applied, ApproximateIndex, CacheIndex, ImportError, Overlaps, Segment};
+use warmlane_indexer::{Applied, ApproximateIndex, CacheIndex, Overlaps};
 use warmlane_ledger::Ledger;
 
 use self::backoff::MissBackoff;
@@ -98,6 +99,9 @@ struct SlotCache {
     events_incomplete: bool,
     /// The index was dropped while the engine kept its blocks, so new blocks may be orphans.
     index_dropped: bool,
+    /// How often that has happened.
+    index_drops: u64,
+    index_version: u64,
     /// A miss is waiting for the event that explains it. Until then the index is not believed.
     suspect_until: Option<Duration>,
     /// Counts the batches of events that took something away.
@@ -115,6 +119,7 @@ impl SlotCache {
 
 pub(crate) struct Caches {
     index: Box<dyn CacheIndex>,
+    reclaims_later: bool,
     approximate: ApproximateIndex,
     /// Whether a prompt was ever remembered. Most pools never need to search for one.
     remembering: bool,
@@ -129,6 +134,7 @@ impl Caches {
     pub(crate) fn new(index: Box<dyn CacheIndex>) -> Self {
         Self {
             index,
+            reclaims_later: false,
             approximate: ApproximateIndex::new(),
             remembering: false,
             tails: Tails::default(),
@@ -161,12 +167,12 @@ impl Caches {
 
     /// Forgets all that a member has cached.
     pub(crate) fn forget(&mut self, slot: Slot) {
-        self.index.drop_slot(slot);
+        self.drop_index(slot);
         self.emptied(slot);
     }
 
     pub(crate) fn apply(&mut self, slot: Slot, events: &[CacheEvent]) -> Applied {
-        let applied = self.index.apply(slot, events);
+        let applied = self.apply_to_index(slot, events);
         if applied.cleared {
             self.emptied(slot);
         } else if applied.removed > 0 {
@@ -323,8 +329,9 @@ impl Caches {
                 break;
             }
             cache.index_dropped = true;
+            cache.index_drops += 1;
             cache.backoff.back_off();
-            self.index.drop_slot(slot);
+            self.drop_index(slot);
             self.tails.follow_dropped_index(slot);
             self.explain_misses(slot);
         }
@@ -339,17 +346,6 @@ impl Caches {
     /// Whether events show all of `view` on `slot`.
     pub(crate) fn confirms(&self, slot: Slot, view: &View) -> bool {
         self.slots[slot.index()].suspect_until.is_none() && holds_all(&*self.index, slot, view)
-    }
-
-    pub(crate) fn index(&self) -> &dyn CacheIndex {
-        &*self.index
-    }
-
-    pub(crate) fn import(&mut self, slot: Slot, segments: &[Segment]) -> Result<(), ImportError> {
-        self.index.import(slot, segments)?;
-        self.tails.follow_evictions(slot, &*self.index);
-        self.explain_misses(slot);
-        Ok(())
     }
 
     /// The blocks that the pool knows or guesses `slot` to hold.

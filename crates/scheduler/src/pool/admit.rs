@@ -9,10 +9,10 @@ use super::candidates::{Busy, Choice};
 use super::grant::{Admission, Grant};
 use super::members::{Availability, MemberState, present};
 use super::state::Pool;
-use crate::ask::{Ask, Bound, Constraints, Refusal};
-use crate::hold_timer::HoldTimer;
+use crate::ask::{Ask, Bound, Refusal};
 use crate::prefill::after;
-use crate::queue::{Ticket, Waiter};
+use crate::queue::{Due, Ticket, Waiter};
+use crate::slot_set::SlotSet;
 
 /// Under shortest-first, a request ranks as if it had come this many of its own prefills later, so
 /// only requests that come within that time can overtake it. A higher value favours short prompts
@@ -44,7 +44,9 @@ impl Pool {
             return Err(Refusal::Overloaded(bound));
         }
         let handicap = self.handicap(ask);
-        Ok(Admission::Queued(self.queue.push(ask, &self.config.queue, handicap, hold, now)))
+        let eligible = self.eligible(&ask.constraints());
+        let ticket = self.queue.push(ask, &self.config.queue, eligible, handicap, hold, now);
+        Ok(Admission::Queued(ticket))
     }
 
     /// Withdraws a request that [`poll`](Self::poll) has not answered yet.
@@ -74,7 +76,7 @@ impl Pool {
     }
 
     /// Does all that is due at `now`.
-    pub(super) fn advance(&mut self, now: Duration) {
+    pub(crate) fn advance(&mut self, now: Duration) {
         self.caches.expire(now);
         self.release_overdue_prefills(now);
         let review_is_due = self.review_at.take_if(|moment| *moment <= now).is_some();
@@ -92,12 +94,10 @@ impl Pool {
 
     /// Refuses the waiting requests that have no eligible member left.
     pub(super) fn refuse_stranded(&mut self) {
-        let stranded = |constraints: &Constraints| {
-            !present(&self.members).any(|(_, state)| state.is_eligible(constraints))
-        };
-        while let Some((ticket, waiter, _)) = self.queue.next(stranded, |_| true) {
-            self.answers.push_back((ticket, Err(waiter.ask.no_eligible_worker())));
-            self.queue.remove(ticket);
+        for ticket in self.queue.stranded() {
+            if let Some(waiter) = self.queue.remove(ticket) {
+                self.answers.push_back((ticket, Err(waiter.ask.no_eligible_worker())));
+            }
         }
     }
 
@@ -112,8 +112,9 @@ impl Pool {
     }
 
     fn serve_queue(&mut self, now: Duration) {
-        while let Some((ticket, waiter, mut hold)) = self.next_to_go(now) {
+        while let Some((ticket, waiter)) = self.next_to_go(now) {
             let ask = Arc::clone(&waiter.ask);
+            let mut hold = waiter.hold;
             let waited = now.saturating_sub(waiter.since);
             let Some(choice) = self.decide(&ask, now) else {
                 // A policy may give no candidate a row.
@@ -121,10 +122,8 @@ impl Pool {
                 self.answers.push_back((ticket, Err(ask.no_eligible_worker())));
                 continue;
             };
-            if self.holds(choice.winner.slot, &mut hold, now)
-                && let Some(kept) = self.queue.hold_mut(ticket)
-            {
-                *kept = hold;
+            if self.holds(choice.winner.slot, &mut hold, now) {
+                self.queue.set_hold(ticket, hold);
                 continue;
             }
             let grant = self.book(&ask, choice, waited, now);
@@ -135,27 +134,25 @@ impl Pool {
             self.answers.push_back((ticket, Ok(grant)));
         }
         if self.habits.hold {
-            let timers = self.queue.holds().filter_map(|hold| hold.next_after(now));
+            let timers = self.queue.next_timer().into_iter();
             self.review_at = timers.chain(self.next_ready(now).filter(|&ready| ready > now)).min();
         }
     }
 
     /// The first waiting request that has a member to go to, and whose hold is over or needs
     /// review.
-    fn next_to_go(&self, now: Duration) -> Option<(Ticket, &Waiter, HoldTimer)> {
+    fn next_to_go(&mut self, now: Duration) -> Option<(Ticket, &Waiter)> {
+        self.queue.wake(now, |slot| self.prefills.forecast(slot).version);
         let is_open = |slot, state: &MemberState| {
             state.availability != Availability::Unavailable && !self.is_busy(slot, state)
         };
-        let open: Vec<_> =
-            present(&self.members).filter(|&(slot, state)| is_open(slot, state)).collect();
+        let open = present(&self.members).filter(|&(slot, state)| is_open(slot, state));
+        let open: SlotSet = open.map(|(slot, _)| slot).collect();
         if open.is_empty() {
             return None;
         }
         let one_is_ready = self.next_ready(now) == Some(now);
-        self.queue.next(
-            |constraints| open.iter().any(|(_, state)| state.is_eligible(constraints)),
-            |hold| hold.is_over(now) || (one_is_ready && hold.needs_review(&self.prefills, now)),
-        )
+        self.queue.next(&open, if one_is_ready { Due::Review } else { Due::Over })
     }
 
     /// The best member that is not busy, if there is one.

@@ -36,6 +36,7 @@ impl Pool {
         let excludes_busy = busy == Busy::Excluded && self.config.queue.has_busy_limit();
         // The usual request may go to any available member, and then no list need be copied.
         let narrows = excludes_busy || !constraints.admit_all();
+        let allowed = narrows.then(|| self.eligible(&constraints));
 
         let mut set = std::mem::take(&mut self.candidate_set);
         let CandidateSet { matches, narrowed, candidates, any_eligible, best } = &mut set;
@@ -48,10 +49,8 @@ impl Pool {
         {
             let view = view_for(ask, layout);
             self.caches.lookup(view.hashes(), &self.ledger, found);
-            if narrows {
-                let is_eligible = |one: &&MemberBrief| {
-                    self.member(one.slot).is_some_and(|state| state.is_eligible(&constraints))
-                };
+            if let Some(allowed) = &allowed {
+                let is_eligible = |one: &&MemberBrief| allowed.contains(one.slot);
                 narrowed.clear();
                 narrowed.extend(group.available_or_draining.iter().filter(is_eligible));
             }

@@ -3,7 +3,6 @@
 use warmlane_core::Slot;
 use warmlane_ledger::BookingId;
 
-use crate::ask::Constraints;
 use crate::config::Member;
 
 /// Which requests a member takes.
@@ -27,16 +26,6 @@ pub(super) struct MemberState {
 impl MemberState {
     pub(super) fn new(member: Member) -> Self {
         Self { member, availability: Availability::Unavailable, unstreamed: Vec::new() }
-    }
-
-    /// Whether a request with `constraints` may go here, once the member is not busy.
-    pub(super) fn is_eligible(&self, constraints: &Constraints) -> bool {
-        let takes_it = match self.availability {
-            Availability::Unavailable => false,
-            Availability::Draining => constraints.home.is_some(),
-            Availability::Available => true,
-        };
-        takes_it && constraints.admit(&self.member.target)
     }
 }
 

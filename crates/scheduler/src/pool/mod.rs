@@ -5,6 +5,7 @@ mod admit;
 mod booking;
 mod candidates;
 mod decide;
+mod eligibility;
 mod grant;
 mod hold;
 mod in_flight;

@@ -11,15 +11,17 @@ use warmlane_ledger::{BookingId, Ledger};
 use warmlane_selector::{Habits, Policy};
 
 use super::candidates::CandidateSet;
+use super::eligibility::Eligibility;
 use super::grant::Grant;
 use super::in_flight::InFlightTable;
 use super::members::{Availability, MemberState, available};
 use super::snapshot::MemberSnapshot;
-use crate::ask::Refusal;
+use crate::ask::{Constraints, Refusal};
 use crate::caches::Caches;
 use crate::config::{Member, PoolConfig};
 use crate::prefill::PrefillTracker;
 use crate::queue::{Queue, Ticket};
+use crate::slot_set::SlotSet;
 use crate::spread::Spread;
 
 /// One pool of workers with its index, ledger, policy and queue, and no clock of its own.
@@ -49,7 +51,9 @@ pub struct Pool {
     pub(super) members: Vec<Option<MemberState>>,
     /// Derived from `members` when first needed after a change.
     snapshot: Option<Arc<MemberSnapshot>>,
-    pub(super) caches: Caches,
+    /// Likewise derived from `members`.
+    eligibility: Option<Eligibility>,
+    pub(crate) caches: Caches,
     pub(super) ledger: Ledger,
     pub(super) prefills: PrefillTracker,
     pub(super) spread: Spread,
@@ -91,6 +95,12 @@ pub struct SeatLoad {
     pub prefill_tokens: u64,
     /// The blocks that the member is known, or without events thought, to have cached.
     pub indexed_blocks: usize,
+    /// How often the pool has dropped the member's index, because the engine delivered far less
+    /// than that index showed.
+    pub index_drops: u64,
+    /// Whether the index was so dropped since the engine's cache was last empty. It then lacks the
+    /// older blocks, and all that continue them.
+    pub index_dropped: bool,
 }
 
 impl Pool {
@@ -116,6 +126,7 @@ impl Pool {
             cursor: Slot::new(0),
             members: Vec::new(),
             snapshot: None,
+            eligibility: None,
             caches: Caches::new(index),
             ledger: Ledger::new(),
             prefills: PrefillTracker::default(),
@@ -214,6 +225,8 @@ impl Pool {
             active_blocks: load.blocks,
             prefill_tokens: load.prefill_tokens,
             indexed_blocks: self.caches.blocks(slot),
+            index_drops: self.caches.index_drops(slot),
+            index_dropped: self.caches.index_is_dropped(slot),
         }
     }
 
@@ -274,6 +287,11 @@ impl Pool {
         self.snapshot.get_or_insert_with(|| Arc::new(MemberSnapshot::of(&self.members)))
     }
 
+    /// The members that a request with `constraints` may go to, once they are not busy.
+    pub(super) fn eligible(&mut self, constraints: &Constraints) -> SlotSet {
+        self.eligibility.get_or_insert_with(|| Eligibility::of(&self.members)).resolve(constraints)
+    }
+
     fn set_availability(&mut self, slot: Slot, availability: Availability) {
         if let Some(state) = self.member_mut(slot)
             && state.availability != availability
@@ -285,7 +303,13 @@ impl Pool {
 
     fn members_changed(&mut self) {
         self.snapshot = None;
+        self.eligibility = None;
         self.queue_dirty = true;
+        if self.queue.is_empty() {
+            return;
+        }
+        let eligibility = self.eligibility.insert(Eligibility::of(&self.members));
+        self.queue.set_eligible(|constraints| eligibility.resolve(constraints));
         self.refuse_stranded();
     }
 }

@@ -1,7 +1,9 @@
 //! A [`Pool`] behind one lock, on tokio's clock.
 
+mod lock;
 mod seat;
 mod shared;
+mod slices;
 
 use std::sync::Arc;
 
@@ -10,6 +12,7 @@ use warmlane_core::{Decision, Layout};
 use warmlane_indexer::CacheIndex;
 use warmlane_selector::Policy;
 
+pub use self::lock::LockHolds;
 pub use self::seat::Seat;
 use self::shared::Shared;
 use crate::ask::{Ask, Refusal};
@@ -19,7 +22,8 @@ use crate::schedule::{Placement, Schedule};
 
 /// A handle to one pool, for any number of tasks and threads.
 ///
-/// Only a request that has to wait needs a tokio runtime, with its timers on.
+/// Only a request that has to wait needs a tokio runtime, with its timers on. When a large index
+/// is dropped, a short-lived thread frees its memory.
 #[derive(Clone)]
 pub struct Scheduler {
     shared: Arc<Shared>,
@@ -48,6 +52,11 @@ impl Scheduler {
     /// How many requests are waiting.
     pub fn queue_depth(&self) -> usize {
         self.shared.read(|pool| pool.queue_depth())
+    }
+
+    /// For how long the pool's lock has been held.
+    pub fn lock_holds(&self) -> LockHolds {
+        self.shared.lock_holds()
     }
 }
 

@@ -71,18 +71,27 @@ impl Seat {
         self.shared.read_fresh(|pool| pool.overlap(self.slot, view))
     }
 
-    /// All that the member's events have shown, for a snapshot.
+    /// All that the member's events have shown, for a snapshot. If the index changes during a
+    /// [`try_export`](Self::try_export), this copies it again in one step, which holds up the pool.
     pub fn export(&self) -> Vec<Segment> {
-        self.shared.read_fresh(|pool| pool.export(self.slot))
+        self.try_export().unwrap_or_else(|| self.shared.read_fresh(|pool| pool.export(self.slot)))
     }
 
-    /// Replaces the member's index with a snapshot.
+    /// All that the member's events have shown, copied in slices while the pool goes on serving.
+    /// The call itself blocks. It gives `None` if the member's index changes or is dropped
+    /// meanwhile, so hold back the member's events until it returns.
+    pub fn try_export(&self) -> Option<Vec<Segment>> {
+        self.shared.export(self.slot)
+    }
+
+    /// Replaces the member's index with a snapshot. The call blocks, but the pool goes on serving
+    /// from the old index until the new one is whole.
     ///
     /// # Errors
     /// If the segments contradict each other or exceed the index's bound. The index is then as it
     /// was.
     pub fn import(&self, segments: &[Segment]) -> Result<(), ImportError> {
-        self.shared.with(|pool, _| pool.import(self.slot, segments))
+        self.shared.import(self.slot, segments)
     }
 }
 

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout};
 use warmlane_ledger::BookingId;
 
+use super::lock::{LockHolds, TimedGuard, TimedMutex};
 use crate::ask::{Ask, Refusal};
 use crate::pool::{Admission, Grant, Pool};
 use crate::queue::Ticket;
@@ -17,7 +17,7 @@ use crate::schedule::{Booking, Books, Placement};
 type Answer = Result<Placement, Refusal>;
 
 pub(super) struct Shared {
-    state: Mutex<State>,
+    state: TimedMutex<State>,
     start: Instant,
     /// A copy of the pool's setting, so that output that is not tracked takes no lock.
     tracks_output: bool,
@@ -25,17 +25,25 @@ pub(super) struct Shared {
     rearm: Notify,
 }
 
-struct State {
-    pool: Pool,
+pub(super) struct State {
+    pub(super) pool: Pool,
+    /// Whether a thread is freeing the memory of dropped indexes.
+    pub(super) reclaiming: bool,
     waiters: HashMap<Ticket, oneshot::Sender<Answer>>,
     /// When the timer task will wake. `None` if there is no such task, as while nobody waits.
     alarm: Option<Duration>,
 }
 
 impl Shared {
-    pub(super) fn new(pool: Pool) -> Arc<Self> {
+    pub(super) fn new(mut pool: Pool) -> Arc<Self> {
+        pool.caches.reclaim_later();
         let tracks_output = pool.tracks_output();
-        let state = Mutex::new(State { pool, waiters: HashMap::default(), alarm: None });
+        let state = TimedMutex::new(State {
+            pool,
+            reclaiming: false,
+            waiters: HashMap::default(),
+            alarm: None,
+        });
         Arc::new(Self { state, start: Instant::now(), tracks_output, rearm: Notify::new() })
     }
 
@@ -46,8 +54,10 @@ impl Shared {
 
     /// Reads after doing all that is due.
     pub(super) fn read_fresh<T>(self: &Arc<Self>, read: impl FnOnce(&mut Pool) -> T) -> T {
-        self.with(|_, _| ());
-        self.read(read)
+        self.with(|pool, now| {
+            pool.advance(now);
+            read(pool)
+        })
     }
 
     /// Changes the pool, and answers the waiters whom that concerns.
@@ -61,19 +71,30 @@ impl Shared {
         self: &Arc<Self>,
         change: impl FnOnce(&mut Pool, Duration) -> T,
     ) -> T {
-        self.change(|state, now| change(&mut state.pool, now), |lock| MutexGuard::unlock_fair(lock))
+        self.change(self.state.lock_fairly(), |state, now| change(&mut state.pool, now))
+    }
+
+    /// Does one slice of long work, which must concern no waiter.
+    pub(super) fn slice<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let result = work(&mut self.state.lock_fairly());
+        // A thread that never yields is preempted instead, and most likely while it has the lock.
+        std::thread::yield_now();
+        result
+    }
+
+    pub(super) fn lock_holds(&self) -> LockHolds {
+        self.state.holds()
     }
 
     fn with_state<T>(self: &Arc<Self>, change: impl FnOnce(&mut State, Duration) -> T) -> T {
-        self.change(change, |lock| drop(lock))
+        self.change(self.state.lock(), change)
     }
 
     fn change<T>(
         self: &Arc<Self>,
+        mut state: TimedGuard<'_, State>,
         change: impl FnOnce(&mut State, Duration) -> T,
-        unlock: impl FnOnce(MutexGuard<'_, State>),
     ) -> T {
-        let mut state = self.state.lock();
         let now = self.start.elapsed();
         let result = change(&mut state, now);
         let mut answers = Vec::new();
@@ -82,7 +103,9 @@ impl Shared {
         }
         let next = state.pool.next_deadline();
         let stale = state.alarm.is_some_and(|alarm| next.is_none_or(|next| next < alarm));
-        unlock(state);
+        let needs_reclaiming = !state.reclaiming && state.pool.caches.index().can_reclaim();
+        state.reclaiming |= needs_reclaiming;
+        drop(state);
 
         if stale {
             self.rearm.notify_one();
@@ -93,6 +116,9 @@ impl Shared {
             if let Some(waiter) = waiter {
                 drop(waiter.send(answer));
             }
+        }
+        if needs_reclaiming {
+            self.start_reclaiming();
         }
         result
     }

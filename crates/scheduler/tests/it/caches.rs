@@ -112,6 +112,8 @@ fn a_silent_clear_is_corrected_and_affinity_recovers_despite_orphans() {
         assert_eq!(bench.scored(1000..1170), 0.0, "at once");
         bench.wait(1000);
         assert_eq!((bench.scored(1000..1170), bench.scored(0..170)), (0.0, 10.0));
+        let load = bench.pool.load(W0);
+        assert_eq!((load.index_drops, load.index_dropped), (1, true));
 
         let grant = bench.place(&ask(0..330));
         let orphans =

@@ -10,3 +10,4 @@ mod latency;
 mod media;
 mod queue;
 mod shell;
+mod slices;

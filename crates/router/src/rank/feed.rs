@@ -9,10 +9,15 @@ use warmlane_kv_events::{Batch, Cursor};
 use warmlane_replica::{LocalRank, Snapshot};
 use warmlane_scheduler::{Booking, ImportError};
 
+use super::pause::Pause;
+
 pub(super) struct Feed {
     pub(super) rank: Arc<Rank>,
     pub(super) model: String,
-    /// This lock is held while the index changes or is exported. It holds `None` before the first batch.
+    /// The follower runs under this, and an export or an import pauses it. Events then wait in
+    /// their socket, so that the index stays where `progress` says.
+    pub(super) events: Pause,
+    /// `None` before the first batch.
     progress: Mutex<Option<Progress>>,
 }
 
@@ -25,7 +30,7 @@ struct Progress {
 
 impl Feed {
     pub(super) fn new(rank: Arc<Rank>, model: &str) -> Self {
-        Self { rank, model: model.to_owned(), progress: Mutex::default() }
+        Self { rank, model: model.to_owned(), events: Pause::default(), progress: Mutex::default() }
     }
 
     /// Without a replay socket, no snapshot of it could ever be verified.
@@ -38,8 +43,8 @@ impl Feed {
     }
 
     pub(super) fn apply(&self, batch: &Batch, cursor: Cursor) {
-        let mut progress = self.progress.lock();
         self.rank.apply(&batch.events, batch.block_size);
+        let mut progress = self.progress.lock();
         let follows = match *progress {
             Some(last) => last.complete && cursor.seq().checked_sub(1) == Some(last.cursor.seq()),
             None => cursor.seq() == 0,
@@ -49,14 +54,13 @@ impl Feed {
     }
 
     pub(super) fn reset(&self) {
-        let mut progress = self.progress.lock();
         self.rank.reset();
-        *progress = None;
+        *self.progress.lock() = None;
     }
 
-    /// Takes a snapshot that replay has vouched for, and gives the place to go on from.
+    /// Takes a snapshot that replay has vouched for, and gives the place to go on from. This blocks.
     pub(super) fn import(&self, snapshot: &Snapshot) -> Result<Cursor, ImportError> {
-        let mut progress = self.progress.lock();
+        let _paused = self.events.hold();
         if !snapshot.segments.is_empty() {
             // As in the events that it came from, its block size beats the advertised one.
             self.rank.apply(&[], Some(snapshot.layout.block_size()));
@@ -66,7 +70,7 @@ impl Feed {
             self.rank.hear(StreamNews::Lost(0));
         }
         let cursor = Cursor::new(snapshot.seq, snapshot.digest);
-        *progress = Some(Progress { cursor, complete: snapshot.complete });
+        *self.progress.lock() = Some(Progress { cursor, complete: snapshot.complete });
         Ok(cursor)
     }
 }
@@ -85,18 +89,18 @@ impl LocalRank for Feed {
     }
 
     fn has_snapshot(&self) -> bool {
-        // Whoever holds the lock is filling the index or exporting it.
-        self.can_resume() && self.progress.try_lock().is_none_or(|progress| progress.is_some())
+        self.can_resume() && self.cursor().is_some()
     }
 
     fn snapshot(&self) -> Option<Snapshot> {
-        let progress = self.progress.lock();
-        let Progress { cursor, complete } = (*progress)?;
+        let _paused = self.events.hold();
+        let Progress { cursor, complete } = (*self.progress.lock())?;
         let (target, layout) = (self.target().clone(), self.layout());
         let mut snapshot =
             Snapshot::new(target, &self.model, layout, cursor.seq(), cursor.digest());
-        snapshot.complete = complete;
-        snapshot.segments = self.rank.seat().export();
+        // The export fails only if the pool drops the index meanwhile.
+        snapshot.segments = self.rank.seat().try_export()?;
+        snapshot.complete = complete && !self.rank.seat().load().index_dropped;
         Some(snapshot)
     }
 }

@@ -81,7 +81,7 @@ impl Listener {
             );
         }
         self.stage.send_replace(Stage::Behind);
-        match follow(source, &self).await {}
+        match self.feed.events.run(follow(source, &self)).await {}
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod feed;
 mod follower;
+mod pause;
 #[cfg(feature = "nats")]
 mod peers;
 mod replication;

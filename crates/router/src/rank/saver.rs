@@ -55,7 +55,7 @@ impl Saver {
         let _ = spawn_blocking(move || saver.report(saver.round())).await;
     }
 
-    /// One rank at a time, so that routing goes on between two exports.
+    /// One rank at a time, so that only one copy of an index is in memory.
     fn round(&self) -> Result<(), StateError> {
         let mut saved = self.saved.lock();
         let feeds = {
@@ -71,8 +71,14 @@ impl Saver {
             // The snapshot may be a little later than this, which only costs one more write.
             let Some(cursor) = feed.cursor() else { continue };
             let is_current = before.get(target) == Some(&cursor) && self.dir.file(target).exists();
-            let snapshot = if is_current { None } else { feed.snapshot() };
-            match snapshot.map_or(Ok(()), |snapshot| self.dir.save(&snapshot)) {
+            let written = if is_current {
+                Ok(())
+            } else {
+                // An export that was cut short is tried again in the next round.
+                let Some(snapshot) = feed.snapshot() else { continue };
+                self.dir.save(&snapshot)
+            };
+            match written {
                 Ok(()) => _ = saved.insert(target.clone(), cursor),
                 Err(error) => outcome = Err(error),
             }

@@ -47,6 +47,8 @@ pub struct EventCounts {
     pub repaired: u64,
     /// Batches that were missed for good.
     pub lost: u64,
+    /// Times that the pool dropped the index, because the engine delivered far less than it showed.
+    pub dropped: u64,
 }
 
 impl EventCounts {
@@ -56,6 +58,7 @@ impl EventCounts {
         self.orphaned += other.orphaned;
         self.resets += other.resets;
         self.corrupt += other.corrupt;
+        self.dropped += other.dropped;
         self.repaired = self.repaired.saturating_add(other.repaired);
         self.lost = self.lost.saturating_add(other.lost);
     }
@@ -84,6 +87,8 @@ struct Record {
     member: Member,
     counts: EventCounts,
     diagnosis: Diagnosis,
+    /// The index lacks blocks because the pool dropped it, and no batch has been lost since.
+    gaps_are_from_drop: bool,
 }
 
 impl Rank {
@@ -103,6 +108,7 @@ impl Rank {
                 member,
                 counts: EventCounts::default(),
                 diagnosis: Diagnosis::default(),
+                gaps_are_from_drop: false,
             }),
         }
     }
@@ -166,6 +172,10 @@ impl Rank {
     #[doc(alias = "notify")]
     pub fn hear(&self, news: StreamNews) {
         let mut record = self.record.lock();
+        if matches!(news, StreamNews::Lost(_)) {
+            self.follow_drops(&mut record);
+            record.gaps_are_from_drop = false;
+        }
         let counts = &mut record.counts;
         match news {
             StreamNews::Corrupt(_) => counts.corrupt += 1,
@@ -177,7 +187,28 @@ impl Rank {
     }
 
     pub(crate) fn counts(&self) -> EventCounts {
-        self.record.lock().counts
+        let mut record = self.record.lock();
+        self.follow_drops(&mut record);
+        record.counts
+    }
+
+    /// Logs and counts the pool's dropping of the index, which the pool cannot announce itself.
+    fn follow_drops(&self, record: &mut Record) {
+        let load = self.seat.load();
+        if load.index_drops > record.counts.dropped {
+            record.counts.dropped = load.index_drops;
+            record.gaps_are_from_drop = true;
+            tracing::warn!(
+                worker = self.target.worker(),
+                dp_rank = self.target.dp_rank(),
+                "index dropped: the engine delivered far less than its events had shown"
+            );
+            if load.index_dropped {
+                // As after lost batches, a prompt that the index fails to show proves nothing.
+                record.diagnosis.record_news(StreamNews::Lost(0), Instant::now());
+            }
+        }
+        record.gaps_are_from_drop &= load.index_dropped;
     }
 
     pub(crate) fn knowledge(&self) -> Knowledge {
@@ -221,6 +252,7 @@ impl Rank {
         let Context { another_rank_publishes, tokens_differ, threshold } = context;
         let now = Instant::now();
         let mut record = self.record.lock();
+        self.follow_drops(&mut record);
         record.diagnosis.judge_awaited(|view| self.seat.overlap(view), now);
         let setting = Setting {
             engine: record.member.layout.engine(),
@@ -229,7 +261,12 @@ impl Rank {
             another_rank_publishes,
             threshold,
         };
-        let problems = record.diagnosis.problems(&setting, now);
+        let mut problems = record.diagnosis.problems(&setting, now);
+        for problem in &mut problems {
+            if problem.code() == Code::IndexIncomplete && record.gaps_are_from_drop {
+                *problem = index_dropped(self.target.dp_rank());
+            }
+        }
         let unreliable = tokens_differ || problems.iter().any(|one| spoils_index(one.code()));
         let knowledge = match (&self.socket, unreliable) {
             (None, _) => Knowledge::Approximate,
@@ -248,6 +285,16 @@ impl fmt::Debug for Rank {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Rank").field("target", &self.target).finish_non_exhaustive()
     }
+}
+
+fn index_dropped(dp_rank: u32) -> Problem {
+    let message = format!(
+        "rank {dp_rank} delivered far less than its events had shown, so its index was dropped, \
+         and recently routed prompts fill the gaps. This mends itself as the cache turns over. If \
+         it recurs, check whether the model has hybrid attention, or the engine's cache is reset \
+         while it is idle"
+    );
+    Problem::new(Code::IndexIncomplete, message)
 }
 
 fn spoils_index(code: Code) -> bool {

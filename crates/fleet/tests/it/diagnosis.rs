@@ -3,11 +3,13 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use warmlane_core::{
-    CacheEvent, ContentHash, EngineHash, EngineKind, Namespace, Parent, Repeat, Tier, View,
+    CacheEvent, ContentHash, EngineHash, EngineKind, Namespace, Parent, Repeat, RequestId, Tier,
+    View,
 };
 use warmlane_fleet::{
     Code, EventSocket, Evidence, Facts, Fleet, ModelCard, Monitor, Rank, StreamNews, Usage, Worker,
 };
+use warmlane_scheduler::{Ask, Schedule};
 
 use crate::support::{fleet, join};
 
@@ -91,4 +93,33 @@ async fn a_socket_may_be_away_briefly_and_lost_events_are_forgiven_by_a_reset() 
     assert_eq!(engine.verdict().await, (vec![Code::IndexIncomplete], false));
     engine.rank.reset();
     assert_eq!(engine.verdict().await, (vec![], true));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_index_that_the_pool_drops_is_counted_and_not_blamed_on_replay_or_the_tokenizer() {
+    let engine = Engine::new();
+    engine.publish(1);
+    let view = View::of_tokens(engine.rank.layout(), &[1; 33], Namespace::BASE);
+    let (_, _, pool) = engine.fleet.pools().remove(0);
+    let mut placed = pool.schedule(&Ask::new(RequestId::anonymous(), view.into())).await.unwrap();
+    placed.booking.delivered(0);
+    assert_eq!(engine.verdict().await, (vec![Code::IndexIncomplete], false));
+
+    // The engine goes on from blocks that the index has lost.
+    for token in 2..=5 {
+        engine.serve(token, 33);
+        let blocks = vec![(EngineHash::from_bits(100), ContentHash::of(&[token; 16]))];
+        let (tier, parent) = (Tier::Device, Parent::Block(EngineHash::from_bits(3)));
+        let orphan = CacheEvent::Stored { tier, parent, blocks, repeat: Repeat::AddsCopy };
+        engine.rank.apply(&[orphan], None);
+    }
+    assert_eq!(engine.verdict().await, (vec![Code::IndexIncomplete], false));
+    let message = || engine.worker.report().problems[0].message().to_owned();
+    assert!(message().contains("was dropped") && !message().contains("replay"), "{}", message());
+
+    engine.rank.hear(StreamNews::Lost(1));
+    assert!(message().contains("replay_endpoint"), "{}", message());
+    engine.rank.apply(&[CacheEvent::Cleared], None);
+    assert_eq!(engine.verdict().await, (vec![], true));
+    assert_eq!(engine.worker.report().events.dropped, 1);
 }

@@ -5,15 +5,23 @@ use axum::response::{IntoResponse, Response};
 use http::header::CONTENT_TYPE;
 use warmlane_fleet::Report;
 use warmlane_observe::Gauges;
+use warmlane_scheduler::LockHolds;
 
 use super::Shared;
+
+const LOCK_HOLDS: &str = "warmlane_pool_lock_hold_seconds";
 
 pub(super) async fn scrape(State(frontend): Shared) -> Response {
     let mut gauges = Gauges::default();
     for worker in frontend.fleet.workers() {
         add_load(&mut gauges, &worker.report());
     }
+    let mut lock_holds = format!(
+        "# HELP {LOCK_HOLDS} For how long a pool's lock was held, each time that it was taken.\n\
+         # TYPE {LOCK_HOLDS} histogram\n"
+    );
     for (model, role, pool) in frontend.fleet.pools() {
+        lock_holds += &lock_hold_series(&model, role.as_str(), &pool.lock_holds());
         let labels = [("model", &*model), ("worker_type", role.as_str())];
         let help = "Requests that wait in the router for a worker.";
         gauges.add("warmlane_queue_depth", help, &labels, pool.queue_depth() as f64);
@@ -22,8 +30,21 @@ pub(super) async fn scrape(State(frontend): Shared) -> Response {
     gauges.add("warmlane_body_bytes", help, &[], frontend.budget.held() as f64);
     frontend.tokenize_counts.add_to(&mut gauges);
     frontend.more_gauges.iter().for_each(|add| add(&mut gauges));
-    let text = frontend.recorder.metrics().render(gauges);
+    let text = frontend.recorder.metrics().render(gauges) + &lock_holds;
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
+}
+
+/// One pool's histogram in Prometheus's text format. The pool has done the counting already.
+fn lock_hold_series(model: &str, worker_type: &str, holds: &LockHolds) -> String {
+    let model = model.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let labels = format!(r#"model="{model}",worker_type="{worker_type}""#);
+    let bounded = holds.buckets().map(|(bound, count)| (bound.as_secs_f64().to_string(), count));
+    let mut text = String::new();
+    for (bound, count) in bounded.chain([("+Inf".to_owned(), holds.count())]) {
+        text += &format!("{LOCK_HOLDS}_bucket{{{labels},le=\"{bound}\"}} {count}\n");
+    }
+    text += &format!("{LOCK_HOLDS}_sum{{{labels}}} {}\n", holds.sum().as_secs_f64());
+    text + &format!("{LOCK_HOLDS}_count{{{labels}}} {}\n", holds.count())
 }
 
 fn add_load(gauges: &mut Gauges, report: &Report) {
@@ -56,7 +77,10 @@ fn add_load(gauges: &mut Gauges, report: &Report) {
     }
     let events = report.events;
     let blocks = ("warmlane_kv_event_blocks_total", "Blocks in the worker's cache events.");
-    let incidents = ("warmlane_kv_event_incidents_total", "Resets, and batches that went wrong.");
+    let incidents = (
+        "warmlane_kv_event_incidents_total",
+        "Resets, dropped indexes, and batches that went wrong.",
+    );
     for ((name, help), kind, count) in [
         (blocks, "stored", events.stored),
         (blocks, "removed", events.removed),
@@ -65,6 +89,7 @@ fn add_load(gauges: &mut Gauges, report: &Report) {
         (incidents, "corrupt", events.corrupt),
         (incidents, "repaired", events.repaired),
         (incidents, "lost", events.lost),
+        (incidents, "dropped", events.dropped),
     ] {
         gauges.add(name, help, &[worker, ("kind", kind)], count as f64);
     }

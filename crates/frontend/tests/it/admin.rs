@@ -25,3 +25,20 @@ async fn a_request_is_found_by_its_id_and_a_query_books_nothing() {
     let metrics = rig.admin(request("GET /metrics", &[], "")).await.text;
     assert!(metrics.contains("warmlane_worker_active_requests{worker=\"a\"} 0"), "{metrics}");
 }
+
+#[tokio::test]
+async fn the_holds_of_a_pools_lock_are_a_histogram() {
+    let rig = Rig::new(|frontend| frontend).await;
+    let metrics = rig.admin(request("GET /metrics", &[], "")).await.text;
+    assert!(metrics.contains("\n# TYPE warmlane_pool_lock_hold_seconds histogram\n"), "{metrics}");
+    let value = |suffix: &str, labels_end: &str| {
+        let start = format!("warmlane_pool_lock_hold_seconds_{suffix}{{model=\"");
+        let mut lines = metrics.lines().filter(|line| line.starts_with(&start));
+        let (_, value) = lines.find_map(|line| line.split_once(labels_end)).expect(&metrics);
+        value.parse::<u64>().unwrap()
+    };
+    let count = value("count", "\"} ");
+    assert!(count > 0);
+    assert_eq!(value("bucket", ",le=\"+Inf\"} "), count);
+    assert!(value("bucket", ",le=\"0.00001\"} ") <= count);
+}

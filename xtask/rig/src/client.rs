@@ -130,11 +130,29 @@ impl Client {
 
     /// Like [`Self::send`], but closes the connection once `chunks` chunks of a stream have come.
     pub async fn send_and_hang_up(&mut self, request: &Request, chunks: usize) -> Result<Reply> {
+        self.exchange(request, chunks, || ()).await
+    }
+
+    /// Like [`Self::send`], and calls `on_chunk` as each chunk of a stream comes.
+    pub async fn send_and_watch(
+        &mut self,
+        request: &Request,
+        on_chunk: impl FnMut(),
+    ) -> Result<Reply> {
+        self.exchange(request, usize::MAX, on_chunk).await
+    }
+
+    async fn exchange(
+        &mut self,
+        request: &Request,
+        chunks: usize,
+        on_chunk: impl FnMut(),
+    ) -> Result<Reply> {
         let mut connection = match self.idle.take().filter(Connection::is_open) {
             Some(connection) => connection,
             None => Connection::open(self.address).await?,
         };
-        let reply = connection.exchange(request, chunks).await?;
+        let reply = connection.exchange(request, chunks, on_chunk).await?;
         if !reply.hung_up && reply.header("connection") != Some("close") {
             self.idle = Some(connection);
         }
@@ -162,7 +180,12 @@ impl Connection {
         self.stream.try_read(&mut [0]).is_err_and(|e| e.kind() == std::io::ErrorKind::WouldBlock)
     }
 
-    async fn exchange(&mut self, request: &Request, most_chunks: usize) -> Result<Reply> {
+    async fn exchange(
+        &mut self,
+        request: &Request,
+        most_chunks: usize,
+        mut on_chunk: impl FnMut(),
+    ) -> Result<Reply> {
         let began = Instant::now();
         // One write for an ordinary request, and no copy of a large one.
         let (start, rest) = request.body.split_at(request.body.len().min(64 << 10));
@@ -177,6 +200,7 @@ impl Connection {
                 reply.body.extend_from_slice(&self.take(size + 2).await?[..size]);
                 reply.first_token.get_or_insert_with(|| began.elapsed());
                 reply.chunks += 1;
+                on_chunk();
                 if reply.chunks >= most_chunks {
                     reply.hung_up = true;
                     break;

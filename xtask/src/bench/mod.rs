@@ -13,6 +13,7 @@ pub(crate) const ALL: &[Task] = &[
     ("peers", peers),
     ("proxy", proxy),
     ("ranking", |workspace, arguments| rig(workspace, "ranking", arguments)),
+    ("snapshot", |workspace, arguments| rig(workspace, "snapshot", arguments)),
 ];
 
 /// Each is a package on PyPI, and the program that it installs.

@@ -4,6 +4,7 @@
 mod bench;
 #[path = "../replicas/common.rs"]
 mod common;
+mod fill;
 mod kills;
 mod large;
 mod mishaps;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use http::header::{
@@ -11,6 +12,7 @@ use http::header::{
 use http::response::Parts;
 use http::{Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
+use tokio::time::{Instant, timeout_at};
 use warmlane_host::{Cause, Failure, Fault, Progress};
 
 use crate::answer::Answer;
@@ -18,13 +20,16 @@ use crate::api::Api;
 use crate::call::{Call, remove_hop_headers};
 use crate::json::Object;
 use crate::stream::{
-    Framer, MAX_EVENT_BYTES, Payload, ReplyEdits, StreamParser, credit, data_of, events,
+    ABORTED, Framer, MAX_EVENT_BYTES, Payload, ReplyEdits, StreamParser, credit, data_of, events,
 };
 use crate::transport::{Exchange, TransportError};
 
 /// A reply that is not a stream is held whole up to this size, so that its usage can be read and a
 /// break in it can be retried. The rest of a larger one is relayed unread.
 const MAX_HELD_BYTES: usize = 8 << 20;
+/// How long an engine's keep-alives are held back. After that the request can no longer move, but a
+/// load balancer in front of the router will not cut it as idle.
+const MAX_KEEP_ALIVE_DELAY: Duration = Duration::from_secs(8);
 const MAX_ERROR_BYTES: usize = 1 << 20;
 
 /// A reply that has begun well.
@@ -73,6 +78,9 @@ impl Reply {
         } else {
             exchange.read_some(MAX_HELD_BYTES).await?
         };
+        if ended && call.api().has_choices() && Payload::is_aborted_reply(&first) {
+            return Err(Failure::caused_by(Cause::Broken, ABORTED));
+        }
         let rest = (!ended).then_some(exchange);
         let api = if call.retrieves_response() { Api::Responses } else { call.api() };
         Ok(Self { api, head, first, rest, is_stream, edits: ReplyEdits::default() })
@@ -114,21 +122,39 @@ impl fmt::Debug for Reply {
 /// Streams of messages and responses open before the engine has accepted the request, so their
 /// opening events are held back, and a failure after them can still move to another worker. A
 /// background response is the exception: its client needs the id at once, and it is stored already.
+/// Keep-alives are held too, but only for a while.
 async fn first_event(
     exchange: &mut Exchange,
     call: &Call,
 ) -> Result<(Bytes, Option<Bytes>), Failure<Answer>> {
     let holds_preamble = call.api().generates() && !call.is_background();
     let (mut framer, mut earlier) = (Framer::default(), BytesMut::new());
+    let mut relay_by = None;
     while earlier.len() <= MAX_EVENT_BYTES {
-        let piece = exchange.data().await?;
+        let piece = match relay_by {
+            None => exchange.data().await?,
+            Some(time) => match timeout_at(time, exchange.data()).await {
+                Ok(piece) => piece?,
+                Err(_) => return Ok((earlier.freeze(), None)),
+            },
+        };
         let whole = match &piece {
             Some(piece) => framer.push(piece.clone()),
             None => [&framer.take_rest()[..], b"\n\n"].concat().into(),
         };
         let mut has_begun = false;
-        for (data, _) in events(&whole).filter_map(|event| data_of(&whole[event])) {
+        let mut keep_alive =
+            || _ = relay_by.get_or_insert_with(|| Instant::now() + MAX_KEEP_ALIVE_DELAY);
+        for event in events(&whole) {
+            let Some((data, _)) = data_of(&whole[event]) else {
+                keep_alive();
+                continue;
+            };
             match Payload::parse(&data) {
+                Some(payload) if payload.is_ping() => keep_alive(),
+                Some(payload) if payload.is_aborted() => {
+                    return Err(Failure::caused_by(Cause::Broken, ABORTED));
+                }
                 // That a stored response has failed is news for its reader, and no failure to read it.
                 Some(payload) if payload.is_failed_response() && call.retrieves_response() => {
                     has_begun = true;

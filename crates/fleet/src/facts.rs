@@ -72,7 +72,7 @@ impl Facts {
         let shares_a_name = || self.base_names().any(|name| other.lists(name));
         ours.id == theirs.id
             || self.lists(&theirs.id) && other.lists(&ours.id)
-            || ours.source == theirs.source && shares_a_name()
+            || ours.source.is_some() && ours.source == theirs.source && shares_a_name()
     }
 
     fn base_names(&self) -> impl Iterator<Item = &str> {

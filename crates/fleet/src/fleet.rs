@@ -218,7 +218,11 @@ impl Fleet {
     fn record(&self, worker: &Worker, outcome: Outcome) {
         let is_failure = matches!(outcome, Outcome::Request(Err(_)));
         // Looking for peers may visit every worker, so it is left out where it changes nothing.
-        let peers = if is_failure || !worker.is_up() { self.peers_of(worker) } else { Vec::new() };
+        let peers = if outcome.cause().is_some() || !worker.is_up() {
+            self.peers_of(worker)
+        } else {
+            Vec::new()
+        };
         worker.record(outcome, &peers);
         if is_failure {
             self.suspects.write().insert(worker.name().clone());

@@ -143,12 +143,16 @@ impl Health {
             Outcome::Probe(Ok(())) => self.probe_passed(peers, now),
             Outcome::Request(Ok(())) => self.ejection.served(now),
             Outcome::Probe(Err(fault)) | Outcome::Request(Err(fault))
-                if matches!(fault.cause(), Cause::Refused | Cause::Unreachable) =>
+                if fault.cause() == Cause::Refused =>
             {
-                if fault.cause() == Cause::Refused {
-                    // Whatever answers next is a new process, with a clean record.
-                    self.ejection = Ejection::default();
-                }
+                // Whatever answers next is a new process, with a clean record.
+                self.ejection = Ejection::default();
+                self.mark_down(DownFor::NoAnswer(fault));
+            }
+            // One lost connection may be the network's doing, so it is not worth the last worker.
+            Outcome::Probe(Err(fault)) | Outcome::Request(Err(fault))
+                if fault.cause() == Cause::Unreachable && !peers.is_empty() =>
+            {
                 self.mark_down(DownFor::NoAnswer(fault));
             }
             Outcome::Probe(Err(fault)) => self.probe_failed(fault),

@@ -408,7 +408,7 @@ impl Inner {
     fn update_availability(&self) {
         let state = self.health.state();
         for rank in &self.ranks {
-            if state == State::Draining && self.health.is_up() {
+            if state == State::Draining && self.health.is_up() && !self.health.not_ready {
                 // Conversations that the engine has stored can go on nowhere else.
                 rank.seat().set_draining();
             } else {

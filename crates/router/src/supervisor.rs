@@ -173,6 +173,11 @@ struct Prober<'a> {
 impl Prober<'_> {
     async fn check(&mut self) {
         let mut result = self.endpoint.check_health().await;
+        if result.is_ok() && self.worker.is_up() && !self.is_discovered {
+            // The settings have changed. A wrong URL can pass `/health`, but not this.
+            result = self.discover().await.map_err(Fault::from);
+            return self.services.fleet.probed(self.worker, result);
+        }
         if result.is_ok() && self.worker.is_up() {
             self.services.fleet.probed(self.worker, result);
             // If this fails because the worker has, the next probe will show it.
@@ -188,7 +193,7 @@ impl Prober<'_> {
 
     async fn pause(&self) {
         sleep(RETRY_INTERVAL).await;
-        if self.worker.is_up() {
+        if self.worker.is_up() && self.is_discovered {
             let is_sglang = self.worker.facts().is_some_and(|f| f.engine == EngineKind::Sglang);
             let interval = if is_sglang { SGLANG_PROBE_INTERVAL } else { PROBE_INTERVAL };
             let _ = timeout(interval - RETRY_INTERVAL, self.worker.suspected()).await;
@@ -205,7 +210,7 @@ impl Prober<'_> {
         Ok(())
     }
 
-    /// Notices new settings, new adapters, and an engine that was replaced between two probes.
+    /// Notices new adapters, and an engine that was replaced between two probes.
     async fn refresh(&mut self) -> Result<(), DiscoveryError> {
         if !self.worker.ranks().iter().any(|rank| rank.events_are_away()) {
             self.rediscovered = None;
@@ -213,8 +218,7 @@ impl Prober<'_> {
             self.rediscovered = Some(Instant::now());
             return self.discover().await;
         }
-        if self.is_discovered
-            && let Some(known) = self.worker.facts()
+        if let Some(known) = self.worker.facts()
             && let Some(facts) = self.endpoint.refresh_models(&known).await?
         {
             self.enrol(facts);

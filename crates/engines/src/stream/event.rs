@@ -9,6 +9,9 @@ use super::edits::{CacheFigure, ReplyEdits};
 use super::usage::ReportedUsage;
 
 const FAILED: &str = "response.failed";
+const ABORT: &str = r#""abort""#;
+/// What is said of a reply that its engine gave up on.
+pub(crate) const ABORTED: &str = "the engine aborted the request";
 
 /// The few fields that matter, of any engine's event or reply.
 #[derive(Deserialize)]
@@ -39,7 +42,8 @@ pub(super) struct Choice<'a> {
     index: Option<u32>,
     #[serde(borrow)]
     delta: Option<Delta<'a>>,
-    finish_reason: Option<IgnoredAny>,
+    #[serde(borrow)]
+    finish_reason: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -121,6 +125,22 @@ impl<'a> Payload<'a> {
             Some(error) => format!(r#"{{"error":{}}}"#, error.get()).into(),
             None => data.to_vec(),
         }
+    }
+
+    /// Whether the engine says that it has given up on a choice, as it does when it is paused.
+    pub(crate) fn is_aborted(&self) -> bool {
+        let says_abort = |reason: &RawValue| reason.get() == ABORT;
+        self.choices().iter().any(|choice| choice.finish_reason.is_some_and(says_abort))
+    }
+
+    /// Whether the whole reply `body` was aborted. Few are, so most are not parsed for this.
+    pub(crate) fn is_aborted_reply(body: &'a [u8]) -> bool {
+        memchr::memmem::find(body, ABORT.as_bytes()).is_some()
+            && Self::parse(body).is_some_and(|reply| reply.is_aborted())
+    }
+
+    pub(crate) fn is_ping(&self) -> bool {
+        self.kind() == "ping"
     }
 
     /// Whether engines send this event before they know that they can serve the request.

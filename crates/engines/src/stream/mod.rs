@@ -8,7 +8,7 @@ mod usage;
 
 pub(crate) use self::edits::CacheFigure;
 pub use self::edits::ReplyEdits;
-pub(crate) use self::event::Payload;
+pub(crate) use self::event::{ABORTED, Payload};
 pub(crate) use self::framer::{Framer, MAX_EVENT_BYTES, data_of, events};
 pub use self::parser::StreamParser;
 pub(crate) use self::usage::credit;

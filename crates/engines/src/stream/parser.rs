@@ -8,7 +8,7 @@ use serde_json::json;
 use warmlane_host::{Cause, Fault, Progress, Usage};
 
 use super::edits::{CacheFigure, ReplyEdits};
-use super::event::Payload;
+use super::event::{ABORTED, Payload};
 use super::framer::{Framer, MAX_EVENT_BYTES, data_of, events};
 use super::usage::credit;
 use crate::answer::{Answer, may_hold_address};
@@ -144,6 +144,9 @@ impl StreamParser {
         let Some(payload) = Payload::parse(&data) else { return unchanged };
         if payload.is_error() {
             return self.read_error(event, &payload, &data, progress);
+        }
+        if payload.is_aborted() {
+            return Cow::Owned(self.abort(ABORTED, progress).into());
         }
         self.report(&payload, progress);
         if self.edits.drop_final_usage && payload.is_usage_alone() {

@@ -9,7 +9,7 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, lookup_host};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
@@ -20,6 +20,8 @@ use super::tunnel::tunnel;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a resolver may take before the addresses that it gave last are used.
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long those addresses serve. A name that has gone for good leaves its address to be reassigned.
+const KNOWN_LIFETIME: Duration = Duration::from_secs(300);
 /// `ENFILE` and `EMFILE`, which have no `io::ErrorKind`.
 const OUT_OF_DESCRIPTORS: [i32; 2] = [23, 24];
 
@@ -48,7 +50,7 @@ pub(crate) struct Dialer {
     proxy: Option<Box<Proxy>>,
     /// The addresses of the last look-up that worked. They serve while the resolver does not, so that
     /// the router's own lack of DNS is not taken for a worker's fault.
-    known: Mutex<Vec<SocketAddr>>,
+    known: Mutex<Option<(Instant, Vec<SocketAddr>)>>,
 }
 
 struct Proxy {
@@ -120,28 +122,27 @@ impl Dialer {
         &self,
         look_up: impl Future<Output = io::Result<Vec<SocketAddr>>>,
     ) -> io::Result<Vec<SocketAddr>> {
-        let known = self.known.lock().clone();
-        let found = if known.is_empty() {
-            look_up.await?
-        } else {
-            match timeout(LOOK_UP_TIMEOUT, look_up).await {
+        let known = self.known.lock().clone().filter(|(at, _)| at.elapsed() < KNOWN_LIFETIME);
+        let found = match known {
+            None => look_up.await?,
+            Some((_, known)) => match timeout(LOOK_UP_TIMEOUT, look_up).await {
                 Ok(Ok(found)) => found,
                 _ => return Ok(known),
-            }
+            },
         };
-        self.known.lock().clone_from(&found);
+        *self.known.lock() = Some((Instant::now(), found.clone()));
         Ok(found)
     }
 }
 
+/// Connects to the first of `addresses` that answers. Where both families fail, the IPv4 error is
+/// given: a name often has an IPv6 address on which neither the engine nor this machine is set up.
 async fn connect_to_any(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
     let mut failure: Option<io::Error> = None;
     for address in addresses {
         match TcpStream::connect(address).await {
             Ok(stream) => return Ok(stream),
-            // A machine without IPv6 fails such an address as if it were out of ports, which must
-            // not hide what an IPv4 address has shown of the worker.
-            Err(error) if is_shortage(&error) && failure.is_some() => {}
+            Err(_) if address.is_ipv6() && failure.is_some() => {}
             Err(error) => failure = Some(error),
         }
     }
@@ -170,6 +171,8 @@ mod tests {
         assert_eq!(dialer.addresses(fails()).await.unwrap(), found(2));
         assert_eq!(dialer.addresses(pending()).await.unwrap(), found(2));
         assert_eq!(dialer.addresses(ready(Ok(found(3)))).await.unwrap(), found(3));
+        tokio::time::sleep(KNOWN_LIFETIME).await;
+        assert!(dialer.addresses(fails()).await.is_err());
     }
 
     #[test]

@@ -87,7 +87,13 @@ impl Origin {
         }
         // The future is boxed, or every request's would carry the state of a TLS handshake.
         let sent_again = match Box::pin(self.connect()).await {
-            Ok(connection) => self.send_on(connection, &outgoing).await,
+            Ok(connection) => match self.send_on(connection, &outgoing).await {
+                // A server that accepts a connection and drops it has been reached.
+                Err(error @ TransportError::NotSent) => {
+                    Err(TransportError::Broken(error.to_string()))
+                }
+                result => result,
+            },
             Err(error) => Err(error),
         };
         match (sent_again, broke_after_sending) {

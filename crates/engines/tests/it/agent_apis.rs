@@ -127,3 +127,18 @@ async fn a_stored_stream_may_open_with_its_failure_and_is_no_success_if_it_stops
         assert_eq!((added.is_empty(), added.starts_with(b"event: error")), (ends_well, !ends_well));
     }
 }
+
+#[tokio::test]
+async fn an_aborted_reply_is_no_success_whole_or_streamed() {
+    let reply =
+        |reason: &str| format!(r#"{{"choices":[{{"text":"abort","finish_reason":{reason}}}]}}"#);
+    let (going, aborted) = (reply("null"), reply(r#""abort""#));
+    assert!(answered(Api::Completions, &reply(r#""stop""#)).await.is_ok());
+    let cut_short = format!("data: {going}\n\ndata: {aborted}\n\ndata: [DONE]\n\n");
+    for body in [&aborted, &format!("data: {aborted}\n\n"), &cut_short] {
+        assert_eq!(answered(Api::Completions, body).await.unwrap_err().cause(), Cause::Broken);
+    }
+    let relayed = relay_as(Api::Completions, &cut_short, 5, ReplyEdits::default()).relayed;
+    let relayed = String::from_utf8(relayed).unwrap();
+    assert!(relayed.contains("worker_failed") && !relayed.contains("[DONE]"), "{relayed}");
+}

@@ -1,11 +1,12 @@
 //! Which failures count as never sent, on real sockets.
 
 use http::HeaderMap;
+use http_body_util::BodyExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use warmlane_core::Target;
 use warmlane_engines::{Api, Call, Engines};
-use warmlane_host::Cause;
+use warmlane_host::{Backend, Cause};
 
 async fn worker() -> (TcpListener, Engines) {
     let (listener, engines) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Engines::default());
@@ -85,4 +86,26 @@ async fn a_stream_outlives_its_engines_listener_while_it_flows_but_not_once_it_i
     }
     assert!(request.is_finished());
     assert_eq!(request.await.unwrap(), Err(Cause::TimedOut));
+}
+
+#[tokio::test]
+async fn keep_alives_are_held_for_eight_seconds_and_then_relayed() {
+    let (listener, engines) = worker().await;
+    let call = Call::new(Api::Chat, HeaderMap::new(), "{}".into()).unwrap();
+    let request =
+        tokio::spawn(async move { engines.send(&call, &Target::new("w", 0), None).await });
+    let (mut socket, _) = listener.accept().await.unwrap();
+    read_request(&mut socket).await;
+    socket
+        .write_all(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n: wait\n\n")
+        .await
+        .unwrap();
+    tokio::time::pause();
+    let began = tokio::time::Instant::now();
+    while !request.is_finished() {
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    assert!(began.elapsed().as_secs() >= 8);
+    let mut body = request.await.unwrap().unwrap().relay(()).into_body();
+    assert_eq!(body.frame().await.unwrap().unwrap().into_data().unwrap(), ": wait\n\n");
 }

@@ -62,3 +62,13 @@ fn pools_that_a_change_of_role_has_emptied_lead_on_to_the_new_ones() {
         !before.pools().can_serve() && successor.can_serve() && successor.successor().is_none()
     );
 }
+
+#[test]
+fn a_shared_alias_alone_does_not_make_two_models_one() {
+    let fleet = fleet();
+    for name in ["llama", "qwen"] {
+        let cards = vec![ModelCard::new(name), ModelCard::new("default")];
+        join(&fleet, name, Facts::new(EngineKind::LlamaCpp, cards));
+    }
+    assert_eq!(fleet.pools().len(), 2);
+}

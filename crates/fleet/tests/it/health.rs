@@ -28,6 +28,8 @@ async fn three_failures_in_a_row_take_a_worker_out_for_a_second() {
 async fn the_last_worker_stays_while_its_probes_pass() {
     let (fleet, [worker]) = healthy();
     assert_eq!(after(&fleet, &worker, &vec![failed(); 10]), State::Healthy);
+    fleet.faulted(&Target::new("w0", 0), &Fault::new(Cause::Unreachable, "connecting timed out"));
+    assert_eq!(worker.state(), State::Healthy);
     let timed_out = Signal::ProbeFailed("timed out".into());
     assert_eq!(after(&fleet, &worker, &[timed_out.clone(), timed_out.clone()]), State::Healthy);
     assert_eq!(after(&fleet, &worker, &[timed_out]), State::Down);

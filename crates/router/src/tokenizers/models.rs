@@ -1,6 +1,6 @@
 //! One tokenizer for each model that the fleet serves.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +29,8 @@ pub(crate) struct ModelTokenizers {
 }
 
 struct Entry {
+    /// Where the engine that the tokenizer was loaded for had its model from.
+    source: Option<String>,
     loaded: watch::Receiver<Loaded>,
     by_engine: HashMap<EngineKind, Arc<Consensus>>,
     _loading: Task,
@@ -43,12 +45,18 @@ impl ModelTokenizers {
     pub(crate) fn keep_those_of(&self, fleet: &Fleet) {
         let mut by_model = self.by_model.write();
         let served = served_models(fleet);
-        by_model.retain(|name, _| served.contains_key(name));
+        // A name that now stands for other weights may stand for another tokenizer too.
+        let sources = sources_in_use(fleet);
+        by_model.retain(|name, entry| {
+            served.contains_key(name)
+                && sources.contains(&(name.as_str().into(), entry.source.clone()))
+        });
         for (name, model) in served {
             by_model.entry(name).or_insert_with(|| {
+                let source = model.source.clone();
                 let (sender, loaded) = watch::channel(None);
                 let _loading = Task::spawn(keep_trying(model, self.config.clone(), sender));
-                Entry { loaded, by_engine: HashMap::new(), _loading }
+                Entry { source, loaded, by_engine: HashMap::new(), _loading }
             });
         }
     }
@@ -90,6 +98,17 @@ impl Tokenizers for ModelTokenizers {
     fn engine_settings(&self, model: &str, engine: EngineKind) -> Option<Arc<EngineSettings>> {
         self.with_consensus(model, engine, |consensus| consensus.settings.read().clone())?
     }
+}
+
+/// Each model that is served, with each source that its workers name.
+fn sources_in_use(fleet: &Fleet) -> HashSet<(Arc<str>, Option<String>)> {
+    let mut sources = HashSet::new();
+    for worker in fleet.workers() {
+        if let Some((model, facts)) = worker.model().zip(worker.facts()) {
+            sources.extend(facts.models.iter().map(|card| (model.clone(), card.source.clone())));
+        }
+    }
+    sources
 }
 
 fn served_models(fleet: &Fleet) -> HashMap<String, Model> {

@@ -174,3 +174,13 @@ async fn a_renamed_worker_that_is_not_ready_serves_under_neither_name() {
     assert_eq!(names(&router), ["b"]);
     assert_eq!(chat(&router, 1).await.status, 503);
 }
+
+#[tokio::test]
+async fn a_worker_that_is_moved_to_a_wrong_url_goes_down_and_says_why() {
+    let engine = engine().await;
+    let router = started(Router::builder().workers([spec(&engine, "name=a")])).await;
+    router.set_workers([format!("{}/typo,name=a", engine.url()).parse().unwrap()]).unwrap();
+    until(|| worker(&router, "a").state == State::Down).await;
+    let problems = worker(&router, "a").problems;
+    assert!(problems[0].message().contains("/v1/models answered 404"), "{problems:?}");
+}

@@ -94,3 +94,15 @@ async fn a_wrong_tokenizer_is_found_on_a_model_that_takes_no_chats() {
     let usage = post(&router, "/v1/completions", &body).await.body["usage"].take();
     assert_eq!(last_request(&router).await.0["prompt_tokens"], usage["prompt_tokens"]);
 }
+
+#[tokio::test]
+async fn a_name_that_moves_to_other_weights_gets_their_tokenizer() {
+    let named = |root: &str| {
+        let root = root.to_owned();
+        engine_with(|config| (config.models, config.model_root) = (vec!["m".into()], root))
+    };
+    let (before, after) = (named(MODEL).await, named("/gone").await);
+    let router = started(Router::builder().workers([spec(&before, "name=a")])).await;
+    router.set_workers([spec(&after, "name=a")]).unwrap();
+    until(|| worker(&router, "a").problems.iter().any(|one| one.code() == Code::NoTokenizer)).await;
+}

@@ -150,14 +150,18 @@ impl Call {
 
     /// Whether the request makes one sequence, rather than several choices or a batch of prompts.
     pub fn is_one_sequence(&self) -> bool {
+        self.body.read("n").unwrap_or(1) <= 1 && self.is_one_prompt()
+    }
+
+    /// Whether the request has one prompt, rather than a batch of them.
+    pub fn is_one_prompt(&self) -> bool {
         let is_list = |json: &&str| {
             json.strip_prefix('[')
                 .is_some_and(|rest| rest.trim_ascii_start().starts_with(['"', '[']))
         };
         let batch =
             self.body.get("prompt").filter(is_list).map(serde_json::from_str::<Vec<IgnoredAny>>);
-        self.body.read("n").unwrap_or(1) <= 1
-            && batch.and_then(Result::ok).is_none_or(|all| all.len() <= 1)
+        batch.and_then(Result::ok).is_none_or(|all| all.len() <= 1)
     }
 
     /// Whether the request is for a response that the engine goes on with after it has answered.

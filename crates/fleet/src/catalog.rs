@@ -13,12 +13,38 @@ pub struct Route {
     model: Arc<str>,
     pools: Pools,
     workers: Arc<[Arc<str>]>,
+    /// Each worker's context length, or nothing if they all have the same.
+    contexts: Vec<u64>,
     /// Whether some workers of the pools do not list the name.
     is_partial: bool,
 }
 
+/// One worker that lists a name.
+struct Server<'a> {
+    worker: &'a Arc<str>,
+    card: &'a ModelCard,
+    /// A context that is not stated counts as endless.
+    context: u64,
+}
+
 impl Route {
-    /// The name as the workers list it.
+    fn new(model: &Arc<str>, group: &Group, servers: &[Server<'_>]) -> Option<Self> {
+        let longest = servers.iter().rev().max_by_key(|server| server.context)?;
+        let mut contexts: Vec<u64> = servers.iter().map(|server| server.context).collect();
+        if contexts.iter().all(|&context| context == longest.context) {
+            contexts.clear();
+        }
+        Some(Self {
+            card: longest.card.clone(),
+            model: model.clone(),
+            pools: group.pools.clone(),
+            workers: servers.iter().map(|server| server.worker.clone()).collect(),
+            contexts,
+            is_partial: servers.len() < group.workers.len(),
+        })
+    }
+
+    /// The name as the workers list it. Where they differ, it has the longest context among them.
     pub fn card(&self) -> &ModelCard {
         &self.card
     }
@@ -41,6 +67,18 @@ impl Route {
     /// The workers that know this name, unless all in the pools do.
     pub fn allow(&self) -> Option<&Arc<[Arc<str>]>> {
         self.is_partial.then_some(&self.workers)
+    }
+
+    /// Like [`allow`](Self::allow), less the workers whose context is shorter than `tokens`. If none is
+    /// long enough, those with the longest remain, and it is for them to refuse.
+    pub fn allow_for(&self, tokens: u64) -> Option<Arc<[Arc<str>]>> {
+        let needed = tokens.min(self.contexts.iter().copied().max().unwrap_or(0));
+        if self.contexts.iter().all(|&context| context >= needed) {
+            return self.allow().cloned();
+        }
+        let fitting =
+            self.workers.iter().zip(&self.contexts).filter(|(_, context)| **context >= needed);
+        Some(fitting.map(|(worker, _)| worker.clone()).collect())
     }
 
     /// The workers that know this name, whatever their health.
@@ -84,23 +122,21 @@ impl Catalog {
     pub(crate) fn new(groups: &BTreeMap<Arc<str>, Group>) -> Self {
         let mut routes: BTreeMap<String, Vec<Arc<Route>>> = BTreeMap::new();
         for (model, group) in groups {
-            let mut servers: BTreeMap<&str, (&ModelCard, Vec<Arc<str>>)> = BTreeMap::new();
+            let mut servers: BTreeMap<&str, Vec<Server<'_>>> = BTreeMap::new();
             for (worker, facts) in &group.workers {
+                // An adapter has its base model's context, which engines do not repeat for it.
+                let of_base = facts.base_model().and_then(|base| base.max_model_len);
                 for card in &facts.models {
-                    let (_, workers) = servers.entry(&card.id).or_insert((card, Vec::new()));
-                    if workers.last() != Some(worker) {
-                        workers.push(worker.clone());
+                    let context = card.max_model_len.or(of_base).unwrap_or(u64::MAX);
+                    let others = servers.entry(&card.id).or_default();
+                    if others.last().is_none_or(|last| last.worker != worker) {
+                        others.push(Server { worker, card, context });
                     }
                 }
             }
-            for (card, workers) in servers.into_values() {
-                routes.entry(card.id.clone()).or_default().push(Arc::new(Route {
-                    card: card.clone(),
-                    model: model.clone(),
-                    pools: group.pools.clone(),
-                    is_partial: workers.len() < group.workers.len(),
-                    workers: workers.into(),
-                }));
+            for (name, servers) in servers {
+                let route = Route::new(model, group, &servers);
+                routes.entry(name.to_owned()).or_default().extend(route.map(Arc::new));
             }
         }
         let mut only_model = None;

@@ -1,4 +1,4 @@
-//! Workers that pass `/health` and answer requests with errors.
+//! Workers that pass `/health`, and cannot serve some requests or any.
 
 use std::time::Duration;
 
@@ -32,4 +32,26 @@ async fn three_of_eight_cost_at_most_the_first_request_and_are_named_for_what_th
         assert!(failed <= 1, "{failed} failed with {status}");
         assert_eq!(named, ["a", "b", "c"].map(|name| (name.to_owned(), code)).into());
     }
+}
+
+#[tokio::test]
+async fn a_prompt_goes_only_to_workers_whose_context_fits_it() {
+    let with_context = |tokens| engine_with(move |config| config.max_model_len = tokens);
+    let engines = [with_context(2048).await, with_context(8192).await];
+    let router = router_over(&engines).await;
+    let mut seed = 0;
+    let mut outcomes = async |tokens: usize, output: u32| {
+        let mut seen = std::collections::BTreeSet::new();
+        for _ in 0..24 {
+            seed += 1;
+            let body = serde_json::json!({"prompt": vec![seed; tokens], "max_tokens": output});
+            let reply = post(&router, "/v1/completions", &body).await;
+            seen.insert(format!("{} {}", reply.status.as_u16(), reply.worker));
+        }
+        Vec::from_iter(seen)
+    };
+    assert_eq!(outcomes(2040, 8).await, ["200 a", "200 b"]);
+    assert_eq!(outcomes(2040, 9).await, ["200 b"]);
+    assert_eq!(outcomes(4000, 1).await, ["200 b"]);
+    assert_eq!(outcomes(9000, 1).await, ["400 b"]);
 }

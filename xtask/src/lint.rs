@@ -11,14 +11,17 @@ type Check = (&'static str, fn(&Workspace) -> Result<()>);
 
 /// Quickest first.
 const CHECKS: &[Check] =
-    &[("fmt", fmt), ("layers", layers::check), ("clippy", clippy), ("doc", doc), ("alone", alone)];
+    &[("fmt", fmt), ("layers", layers::check), ("clippy", clippy), ("doc", doc)];
+
+/// This one builds dependencies again under each library's own features, so it runs only by name.
+const ALONE: Check = ("alone", alone);
 
 /// Packages with lock files of their own, which CI formats but does not build.
 const OUTSIDE: [&str; 2] = ["crates/fuzz/Cargo.toml", "crates/peers/Cargo.toml"];
 
 pub(crate) fn run(workspace: &Workspace, only: Option<&str>) -> Result<()> {
     match only {
-        Some(name) => named(CHECKS, name, |check| check.0)?.1(workspace),
+        Some(name) => named(&[CHECKS, &[ALONE]].concat(), name, |check| check.0)?.1(workspace),
         None => all_of(CHECKS.iter().map(|(name, check)| (*name, check(workspace)))),
     }
 }

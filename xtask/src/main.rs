@@ -20,7 +20,7 @@ const USAGE: &str = "\
 cargo xtask COMMAND
 
   ci                          lint, test and docs-links
-  lint [CHECK]                fmt, layers, clippy, doc and alone, or one of them
+  lint [CHECK]                fmt, layers, clippy and doc; or one of them, or alone
   test [CRATE]                the workspace's tests, or one crate's with only its own features
   docs-links [--online]       links and anchors in every Markdown file; --online adds web links
   fuzz TARGET [--seconds N]   a fuzz target under a memory cap, for 60 seconds or N

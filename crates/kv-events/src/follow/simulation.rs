@@ -202,7 +202,7 @@ impl World<'_> {
     }
 
     /// Ends the faults, and waits on an idle engine.
-    fn settle(&mut self) {
+    fn run_until_idle(&mut self) {
         self.faults = false;
         if self.replay == Replay::Absent {
             // Only the kernel's keepalive and the next batch can tell it anything.
@@ -252,7 +252,7 @@ fn run(seed: u64, replay: Replay, restarts: bool) {
             _ => world.step_replay(),
         }
     }
-    world.settle();
+    world.run_until_idle();
 
     let heard = heard.lock();
     let case = format!("seed {seed}, {replay:?}, restarts: {restarts}: {heard:?}");

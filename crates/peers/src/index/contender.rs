@@ -34,7 +34,7 @@ pub trait Contender {
     /// Applies one engine step. Events that it leaves in `batch` are freed outside the timer.
     fn apply(&mut self, worker: usize, batch: &mut Vec<Self::Event>);
     /// Waits until every event has taken effect.
-    fn settle(&mut self) {}
+    fn wait_for_writes(&mut self) {}
 }
 
 #[derive(Default)]
@@ -74,7 +74,7 @@ fn replay_fresh<C: Contender>(contender: &mut C, steps: &[Step], score: &mut Sco
             score.lookups.push(start.elapsed());
             score.wrong += usize::from(!contender.answered(&step.expected));
             batches.iter_mut().for_each(|batch| contender.apply(step.worker, batch));
-            contender.settle();
+            contender.wait_for_writes();
         }
     });
 }

@@ -41,7 +41,7 @@ pub trait Tree {
     fn find(&self, query: &mut Vec<LocalBlockHash>) -> OverlapScores;
     /// An event that it refuses shows as wrong answers.
     fn apply(&mut self, event: RouterEvent);
-    fn settle(&self) {}
+    fn wait_for_writes(&self) {}
 }
 
 pub struct Dynamo<T> {
@@ -87,8 +87,8 @@ impl<T: Tree> Contender for Dynamo<T> {
         batch.drain(..).for_each(|event| self.tree.apply(event));
     }
 
-    fn settle(&mut self) {
-        self.tree.settle();
+    fn wait_for_writes(&mut self) {
+        self.tree.wait_for_writes();
     }
 }
 
@@ -129,7 +129,7 @@ impl Tree for Concurrent {
         self.pool.enqueue_event(event).expect("its writer is running");
     }
 
-    fn settle(&self) {
+    fn wait_for_writes(&self) {
         self.runtime.block_on(self.pool.flush_and_wait()).expect("its writer is running");
     }
 }

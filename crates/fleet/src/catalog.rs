@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use warmlane_core::PoolRole;
+
 use crate::{Facts, ModelCard, Pools};
 
 /// How to serve one model name.
@@ -15,6 +17,8 @@ pub struct Route {
     workers: Arc<[Arc<str>]>,
     /// Each worker's context length, or nothing if they all have the same.
     contexts: Vec<u64>,
+    /// The longest of those that a request can use.
+    longest_context: u64,
     /// Whether some workers of the pools do not list the name.
     is_partial: bool,
 }
@@ -22,6 +26,7 @@ pub struct Route {
 /// One worker that lists a name.
 struct Server<'a> {
     worker: &'a Arc<str>,
+    role: PoolRole,
     card: &'a ModelCard,
     /// A context that is not stated counts as endless.
     context: u64,
@@ -29,7 +34,9 @@ struct Server<'a> {
 
 impl Route {
     fn new(model: &Arc<str>, group: &Group, servers: &[Server<'_>]) -> Option<Self> {
-        let longest = servers.iter().rev().max_by_key(|server| server.context)?;
+        // No request ends on a prefill worker, so a longer context there is of no use to it.
+        let usable = |server: &&Server<'_>| (server.role != PoolRole::Prefill, server.context);
+        let longest = servers.iter().rev().max_by_key(usable)?;
         let mut contexts: Vec<u64> = servers.iter().map(|server| server.context).collect();
         if contexts.iter().all(|&context| context == longest.context) {
             contexts.clear();
@@ -40,11 +47,13 @@ impl Route {
             pools: group.pools.clone(),
             workers: servers.iter().map(|server| server.worker.clone()).collect(),
             contexts,
+            longest_context: longest.context,
             is_partial: servers.len() < group.workers.len(),
         })
     }
 
-    /// The name as the workers list it. Where they differ, it has the longest context among them.
+    /// The name as the workers list it. Where they differ, it has the longest context that a
+    /// request can use.
     pub fn card(&self) -> &ModelCard {
         &self.card
     }
@@ -72,7 +81,7 @@ impl Route {
     /// Like [`allow`](Self::allow), less the workers whose context is shorter than `tokens`. If none is
     /// long enough, those with the longest remain, and it is for them to refuse.
     pub fn allow_for(&self, tokens: u64) -> Option<Arc<[Arc<str>]>> {
-        let needed = tokens.min(self.contexts.iter().copied().max().unwrap_or(0));
+        let needed = tokens.min(self.longest_context);
         if self.contexts.iter().all(|&context| context >= needed) {
             return self.allow().cloned();
         }
@@ -105,7 +114,7 @@ pub enum RouteError {
 /// The workers of one base model, each with the names that it lists.
 pub(crate) struct Group {
     pub(crate) pools: Pools,
-    pub(crate) workers: Vec<(Arc<str>, Arc<Facts>)>,
+    pub(crate) workers: Vec<(Arc<str>, PoolRole, Arc<Facts>)>,
 }
 
 #[derive(Default)]
@@ -123,14 +132,14 @@ impl Catalog {
         let mut routes: BTreeMap<String, Vec<Arc<Route>>> = BTreeMap::new();
         for (model, group) in groups {
             let mut servers: BTreeMap<&str, Vec<Server<'_>>> = BTreeMap::new();
-            for (worker, facts) in &group.workers {
+            for (worker, role, facts) in &group.workers {
                 // An adapter has its base model's context, which engines do not repeat for it.
                 let of_base = facts.base_model().and_then(|base| base.max_model_len);
                 for card in &facts.models {
                     let context = card.max_model_len.or(of_base).unwrap_or(u64::MAX);
                     let others = servers.entry(&card.id).or_default();
                     if others.last().is_none_or(|last| last.worker != worker) {
-                        others.push(Server { worker, card, context });
+                        others.push(Server { worker, role: *role, card, context });
                     }
                 }
             }
@@ -142,7 +151,7 @@ impl Catalog {
         let mut only_model = None;
         if groups.len() == 1 {
             let first_worker = groups.values().flat_map(|group| &group.workers).next();
-            only_model = first_worker.and_then(|(_, facts)| Some(facts.base_model()?.id.clone()));
+            only_model = first_worker.and_then(|(.., facts)| Some(facts.base_model()?.id.clone()));
         }
         let pools =
             groups.iter().map(|(model, group)| (model.clone(), group.pools.clone())).collect();

@@ -253,7 +253,7 @@ impl Fleet {
                 let pools = Pools::found_by(move || catalog.upgrade()?.read().pools_of(&model));
                 Group { pools, workers: Vec::new() }
             });
-            group.workers.push((worker.name().clone(), facts));
+            group.workers.push((worker.name().clone(), key.1, facts));
             if let Some(pool) = pools.remove(&key) {
                 let wrapped = (self.wrap_pool)(Arc::new(pool.clone()));
                 group.pools = std::mem::take(&mut group.pools).with(key.1, wrapped);

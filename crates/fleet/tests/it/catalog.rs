@@ -72,3 +72,21 @@ fn a_shared_alias_alone_does_not_make_two_models_one() {
     }
     assert_eq!(fleet.pools().len(), 2);
 }
+
+#[test]
+fn a_longer_context_on_a_prefill_worker_leaves_a_request_its_decode_worker() {
+    let fleet = fleet();
+    for (name, role, context) in
+        [("long", "decode", 4096), ("prefill", "prefill", 8192), ("short", "decode", 2048)]
+    {
+        let mut facts = serving("m", &["m"]);
+        facts.models[0].max_model_len = Some(context);
+        let spec = format!("{name}:1,name={name},role={role}");
+        fleet.enrol(&fleet.add(spec.parse().unwrap()).unwrap(), facts);
+    }
+    let route = fleet.route(None).unwrap();
+    assert_eq!((route.allow_for(2048), route.card().max_model_len), (None, Some(4096)));
+    for tokens in [2049, 4097, 8193] {
+        assert_eq!(route.allow_for(tokens).unwrap()[..], ["long".into(), "prefill".into()]);
+    }
+}

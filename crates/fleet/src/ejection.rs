@@ -31,7 +31,11 @@ const DOUBT_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub(crate) struct Ejection {
+    /// The results that peers are compared with. An ejection does not clear them, or a worker that
+    /// had just come back would look flawless, and a fault of the whole fleet would eject the rest.
     history: History,
+    /// The results that the worker itself is judged by, so that none ejects it twice.
+    since_ejection: History,
     stage: Stage,
     /// When the last ejection ended, and how often the next one's time is doubled.
     last: Option<(Instant, u32)>,
@@ -96,6 +100,7 @@ impl Ejection {
 
     pub(crate) fn served(&mut self, now: Instant) {
         self.history.add_success();
+        self.since_ejection.add_success();
         self.doubted_until = None;
         // A request that began before the ejection does not cut it short.
         if self.reason(now).is_none() {
@@ -112,12 +117,13 @@ impl Ejection {
             return;
         }
         self.history.add_failure();
+        self.since_ejection.add_failure();
         if peers.is_empty() {
             self.stage = Stage::Sound;
             return;
         }
         let verb = if fault.cause() == Cause::Busy { "refused" } else { "failed" };
-        let what = match (&self.stage, self.history.outlier_among(peers)) {
+        let what = match (&self.stage, self.since_ejection.outlier_among(peers)) {
             (Stage::Sound, None) => return,
             (Stage::Sound, Some(outlier)) => format!(
                 "it {verb} {} of its last {} requests, far more than its peers",
@@ -135,7 +141,7 @@ impl Ejection {
         let why = Fault::new(fault.cause(), format!("{what} ({fault}), and is out for {time:?}"));
         self.stage = Stage::Out { until: now + time, why };
         self.last = Some((now + time, (doublings + 1).min(MAX_DOUBLINGS)));
-        self.history = History::default();
+        self.since_ejection = History::default();
     }
 
     /// Ends an ejection early, because no other worker is in use.

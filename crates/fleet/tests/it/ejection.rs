@@ -125,3 +125,30 @@ async fn the_workers_that_stand_out_are_ejected_and_a_fault_of_all_ejects_nobody
         assert_eq!(ejected_at([0.01; 8], 200, seed), [0; 0]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lasting_fault_of_some_requests_on_every_worker_leaves_the_fleet_in_use() {
+    const ROUNDS: u32 = 1500;
+    for rate in [0.1, 0.3, 0.5, 0.8] {
+        let ((fleet, workers), mut random) = (healthy::<8>(), fastrand::Rng::with_seed(1));
+        let mut turns_missed = 0;
+        for round in 0..64 + ROUNDS {
+            sleep(Duration::from_millis(400)).await;
+            for worker in &workers {
+                fleet.probed(worker, Ok(()));
+                if worker.state() != State::Healthy {
+                    turns_missed += 1;
+                    continue;
+                }
+                fleet.attempting(&target(worker));
+                if round >= 64 && random.f64() < rate {
+                    fail(&fleet, worker, Cause::Broken);
+                } else {
+                    serve(&fleet, worker);
+                }
+            }
+        }
+        let mean_out = f64::from(turns_missed) / f64::from(ROUNDS);
+        assert!(mean_out < 0.2, "{mean_out} workers were out on average at a rate of {rate}");
+    }
+}

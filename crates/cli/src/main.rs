@@ -13,6 +13,8 @@ mod sim_engine;
 use std::error::Error;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -24,6 +26,8 @@ use crate::config::{Settings, Sources};
 /// glibc's allocator keeps much of what long prompts have used, and is slower on short requests.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+/// How often memory that has been free for a few seconds is given back to the system.
+const PURGE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Sends each LLM request to the worker that will serve it soonest, by what its KV cache holds.
 #[derive(Parser)]
@@ -94,7 +98,18 @@ fn block_on<T>(
         builder.worker_threads(threads.get());
     }
     let runtime: Runtime = builder.enable_all().build().context("cannot start the runtime")?;
+    let purger = thread::Builder::new().name("purge".into());
+    purger.spawn(purge_freed_memory).context("cannot start a thread")?;
     let result = runtime.block_on(task);
     runtime.shutdown_background();
     result
+}
+
+/// mimalloc gives memory back only in the course of other large allocations, so a router that is quiet
+/// after a burst would stay at its peak.
+fn purge_freed_memory() {
+    loop {
+        thread::sleep(PURGE_INTERVAL);
+        mimalloc::collect(false);
+    }
 }

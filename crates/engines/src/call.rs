@@ -32,8 +32,12 @@ pub struct Call {
     pub(crate) model: Option<Box<str>>,
     body_len: usize,
     streamed: bool,
-    _kept: Option<Box<dyn Any + Send + Sync>>,
+    _kept: Option<Claim>,
+    reply_budget: Option<Box<dyn Fn(usize) -> Option<Claim> + Send + Sync>>,
 }
+
+/// A share of a memory budget, which is given back on drop.
+pub(crate) type Claim = Box<dyn Any + Send + Sync>;
 
 /// What kind of body a request came with.
 pub(crate) enum Encoding {
@@ -73,6 +77,7 @@ impl Call {
             encoding: Encoding::Json,
             model: None,
             _kept: None,
+            reply_budget: None,
         })
     }
 
@@ -121,6 +126,26 @@ impl Call {
     pub fn holding(mut self, claim: impl Any + Send + Sync) -> Self {
         self._kept = Some(Box::new(claim));
         self
+    }
+
+    /// Counts a large reply that is not a stream in a memory budget. `reserve` is asked for so many
+    /// more bytes before they are held, and what it gives is dropped with the last of those bytes. If
+    /// it gives nothing, the rest of the reply is relayed as the client takes it.
+    #[must_use]
+    pub fn with_reply_budget<C: Any + Send + Sync>(
+        mut self,
+        reserve: impl Fn(usize) -> Option<C> + Send + Sync + 'static,
+    ) -> Self {
+        self.reply_budget = Some(Box::new(move |bytes| Some(Box::new(reserve(bytes)?))));
+        self
+    }
+
+    /// Claims `bytes` more for the reply. Without a budget there is always room.
+    pub(crate) fn reserve_for_reply(&self, bytes: usize) -> Option<Claim> {
+        match &self.reply_budget {
+            Some(reserve) => reserve(bytes),
+            None => Some(Box::new(())),
+        }
     }
 
     /// The API that was called.

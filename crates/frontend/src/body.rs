@@ -1,4 +1,4 @@
-//! Reads request bodies within their own bound and a shared one.
+//! Reads request bodies within their own bound, and a budget that they share with held replies.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -31,6 +31,9 @@ pub(crate) struct Budget {
     /// The most that may be held when a small body grows, and when a large one does.
     for_small: usize,
     for_large: usize,
+    /// The most that may be held when a reply grows. A reply that finds no room is only relayed more
+    /// slowly, while a request would be refused, so replies always leave room for the largest body.
+    for_replies: usize,
 }
 
 /// One body's share of the budget, given back on drop.
@@ -43,7 +46,19 @@ impl Budget {
     pub(crate) fn new(limits: &Limits) -> Arc<Self> {
         let all = limits.max_bytes_in_flight.max(limits.max_body_bytes);
         let for_large = (all / 4 * 3).max(limits.max_body_bytes);
-        Arc::new(Self { held: AtomicUsize::new(0), for_small: all, for_large })
+        let for_replies = (all / 2).min(for_large - limits.max_body_bytes);
+        Arc::new(Self { held: AtomicUsize::new(0), for_small: all, for_large, for_replies })
+    }
+
+    /// A share of `bytes` for a reply, if there is room.
+    pub(crate) fn reserve_for_reply(self: &Arc<Self>, bytes: usize) -> Option<Reservation> {
+        self.take(bytes, self.for_replies).then(|| Reservation { budget: self.clone(), bytes })
+    }
+
+    /// Adds `bytes` to what is held, unless the sum would pass `room`.
+    fn take(&self, bytes: usize, room: usize) -> bool {
+        let add = |held: usize| held.checked_add(bytes).filter(|&total| total <= room);
+        self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
     }
 
     pub(crate) fn held(&self) -> usize {
@@ -61,13 +76,13 @@ impl Reservation {
         let Some(more) = bytes.checked_sub(self.bytes).filter(|&more| more > 0) else {
             return Ok(());
         };
-        let Budget { held, for_small, for_large } = &*self.budget;
-        let room = if bytes <= SMALL_BODY_BYTES { *for_small } else { *for_large };
-        let take = |held: usize| held.checked_add(more).filter(|&total| total <= room);
-        held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).map_err(|_| {
+        let budget = &self.budget;
+        let room = if bytes <= SMALL_BODY_BYTES { budget.for_small } else { budget.for_large };
+        if !budget.take(more, room) {
             let message = "the router holds as many request bytes as it may; try again shortly";
-            ApiError::rejection(StatusCode::TOO_MANY_REQUESTS, "bytes_in_flight", message)
-        })?;
+            let status = StatusCode::TOO_MANY_REQUESTS;
+            return Err(ApiError::rejection(status, "bytes_in_flight", message));
+        }
         self.bytes = bytes;
         Ok(())
     }

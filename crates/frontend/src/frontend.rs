@@ -18,7 +18,7 @@ use warmlane_prompt::{EngineSettings, Tokenize};
 
 use crate::api_config::ApiConfig;
 use crate::body::Budget;
-use crate::intake::TokenizeCounts;
+use crate::intake::{Lanes, TokenizeCounts};
 use crate::stored::MAX_SEARCHES;
 use crate::{Access, Limits, admin, public};
 
@@ -108,8 +108,7 @@ pub struct Frontend {
     pub(crate) more_gauges: Vec<Box<AddGauges>>,
     pub(crate) limits: Limits,
     pub(crate) budget: Arc<Budget>,
-    /// Large bodies are parsed and tokenized off the runtime's threads, a few at a time.
-    pub(crate) large_intake: Arc<Semaphore>,
+    pub(crate) lanes: Lanes,
     access: RwLock<Arc<Access>>,
     closing: AtomicBool,
 }
@@ -119,7 +118,6 @@ impl Frontend {
     /// observer, so that the admin API can show its decisions.
     pub fn new(fleet: Arc<Fleet>, host: Arc<HttpHost>, recorder: Arc<Recorder>) -> Self {
         let limits = Limits::default();
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             fleet,
             host,
@@ -135,7 +133,7 @@ impl Frontend {
             more_gauges: Vec::new(),
             limits,
             budget: Budget::new(&limits),
-            large_intake: Arc::new(Semaphore::new((cores / 2).clamp(1, 8))),
+            lanes: Lanes::default(),
             access: RwLock::default(),
             closing: AtomicBool::new(false),
         }

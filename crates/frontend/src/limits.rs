@@ -9,7 +9,8 @@ pub struct Limits {
     /// The largest body. A larger one gets 413.
     pub max_body_bytes: usize,
     /// The most body bytes held at once, from their upload to the first event of their reply. A
-    /// request that would pass this gets 429.
+    /// request that would pass this gets 429. Large replies that are not streams count too, until their
+    /// clients have taken them. They may use half, and past that are relayed rather than held.
     pub max_bytes_in_flight: usize,
     /// The most open connections. One more gets 503.
     pub max_connections: usize,

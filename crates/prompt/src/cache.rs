@@ -28,14 +28,30 @@ const ENTRY_BYTES: usize = 2 * size_of::<(u128, Entry)>() + 48;
 pub(crate) struct Chain {
     size: BlockSize,
     root: BlockHash,
+    /// No more text is added once the chain is known to be longer than this.
+    max_tokens: usize,
+    is_cut: bool,
     pub(crate) hashes: Vec<BlockHash>,
     /// The ids after the last full block.
     pub(crate) leftover: Vec<u32>,
 }
 
 impl Chain {
-    pub(crate) fn new(size: BlockSize, namespace: Namespace) -> Self {
-        Self { size, root: namespace.root(), hashes: Vec::new(), leftover: Vec::new() }
+    pub(crate) fn new(size: BlockSize, namespace: Namespace, max_tokens: usize) -> Self {
+        let root = namespace.root();
+        Self { size, root, max_tokens, is_cut: false, hashes: Vec::new(), leftover: Vec::new() }
+    }
+
+    /// Whether the chain, with any text that was left out of it, is longer than it may be.
+    pub(crate) fn is_too_long(&self) -> bool {
+        self.is_cut || self.tokens() > self.max_tokens
+    }
+
+    /// Adds the ids of `text` to `leftover`, unless they are far too many.
+    pub(crate) fn encode(&mut self, encoder: &Encoder, text: &str) -> Result<(), PromptError> {
+        let room = self.max_tokens.saturating_sub(self.tokens());
+        self.is_cut = self.is_too_long() || encoder.is_far_past(text, room)?;
+        if self.is_cut { Ok(()) } else { encoder.encode_into(text, &mut self.leftover) }
     }
 
     /// The hash that the next block descends from.
@@ -95,7 +111,7 @@ impl Cache {
         Self { generations: Mutex::default(), generation_bytes: bytes / 2, seed }
     }
 
-    /// Adds the tokens of `text` to `chain`.
+    /// Adds the tokens of `text` to `chain`, until that is too long.
     pub(crate) fn extend(
         &self,
         chain: &mut Chain,
@@ -105,6 +121,9 @@ impl Cache {
         let is_cached = self.generation_bytes > 0 && chain.leftover.len() <= MAX_LEFTOVER_IDS;
         let mut key = if is_cached { self.first_key(chain, encoder) } else { 0 };
         for piece in encoder.pieces(text, MIN_PIECE_BYTES) {
+            if chain.is_too_long() {
+                break;
+            }
             let worth_keeping = is_cached && piece.len() >= MIN_PIECE_BYTES;
             if worth_keeping {
                 key = self.key_after(key, piece);
@@ -113,9 +132,9 @@ impl Cache {
                 }
             }
             let known = chain.hashes.len();
-            encoder.encode_into(piece, &mut chain.leftover)?;
+            chain.encode(encoder, piece)?;
             chain.hash_full_blocks();
-            if worth_keeping && chain.leftover.len() <= MAX_LEFTOVER_IDS {
+            if worth_keeping && !chain.is_cut && chain.leftover.len() <= MAX_LEFTOVER_IDS {
                 let hashes = chain.hashes[known..].into();
                 self.keep(key, Entry { hashes, leftover: chain.leftover.as_slice().into() });
             }
@@ -176,7 +195,7 @@ mod tests {
     fn see(cache: &Cache, messages: impl IntoIterator<Item = usize>) {
         let message = |n| format!("<|im_start|>{}", format!("message {n} ").repeat(20));
         let text: String = messages.into_iter().map(message).collect();
-        let mut chain = Chain::new(BlockSize::DEFAULT, Namespace::BASE);
+        let mut chain = Chain::new(BlockSize::DEFAULT, Namespace::BASE, usize::MAX);
         cache.extend(&mut chain, &builtin::encoders().usual, &text).unwrap();
     }
 
@@ -198,6 +217,14 @@ mod tests {
         );
         see(&cache, [1, 2, 4]);
         assert_eq!(keys(&cache).len(), 4);
+    }
+
+    #[test]
+    fn a_conversation_is_encoded_no_further_than_the_message_that_passes_the_bound() {
+        let text = format!("<|im_start|>{}", " the".repeat(99)).repeat(1000);
+        let mut chain = Chain::new(BlockSize::DEFAULT, Namespace::BASE, 250);
+        Cache::new(0).extend(&mut chain, &builtin::encoders().usual, &text).unwrap();
+        assert_eq!((chain.tokens(), chain.is_too_long()), (300, true));
     }
 
     #[test]

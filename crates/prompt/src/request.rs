@@ -31,12 +31,13 @@ pub struct Request<'a> {
     kind: RequestKind,
     fields: &'a [(&'a str, &'a str)],
     settings: &'a EngineSettings,
+    context_length: u32,
 }
 
 impl<'a> Request<'a> {
     /// A request whose `fields` are keys with their raw JSON text. Of equal keys the last counts.
     pub const fn new(kind: RequestKind, fields: &'a [(&'a str, &'a str)]) -> Self {
-        Self { kind, fields, settings: EngineSettings::DEFAULT }
+        Self { kind, fields, settings: EngineSettings::DEFAULT, context_length: u32::MAX }
     }
 
     /// The same request, as an engine with `settings` will render it.
@@ -44,6 +45,18 @@ impl<'a> Request<'a> {
     pub const fn with_settings(mut self, settings: &'a EngineSettings) -> Self {
         self.settings = settings;
         self
+    }
+
+    /// The same request, for a model whose context holds `tokens`. A [`Tokenizer`](crate::Tokenizer)
+    /// stops once it knows that the prompt is longer, and gives a view of that length without hashes.
+    #[must_use]
+    pub const fn with_context_length(mut self, tokens: u32) -> Self {
+        self.context_length = tokens;
+        self
+    }
+
+    pub(crate) const fn context_length(&self) -> usize {
+        self.context_length as usize
     }
 
     pub(crate) const fn settings(&self) -> &'a EngineSettings {

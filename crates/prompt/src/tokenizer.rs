@@ -118,7 +118,7 @@ impl Tokenizer {
         engine: EngineKind,
     ) -> Result<Vec<u32>, PromptError> {
         let prepared = self.prepare(request, engine)?;
-        Ok(ids(prepared, self.encoder(engine), Truncation::of(request, engine))?.0)
+        Ok(ids(prepared, self.encoder(engine), Truncation::of(request, engine), usize::MAX)?.0)
     }
 
     fn encoder(&self, engine: EngineKind) -> &Encoder {
@@ -152,14 +152,22 @@ impl Tokenizer {
         draft: &Draft,
         layout: Layout,
         namespace: Namespace,
+        context_length: usize,
     ) -> Result<View, PromptError> {
         let encoder = self.encoder(layout.engine());
         let salt = draft.tail.as_ref().and_then(Tail::salt);
-        let mut chain = Chain::new(layout.block_size(), namespace);
+        let mut chain = Chain::new(layout.block_size(), namespace, context_length);
         chain.leftover.extend(salt.into_iter().flatten());
         chain.leftover.extend_from_slice(opening(draft, encoder));
         self.cache.extend(&mut chain, encoder, &draft.text)?;
-        close(draft, encoder, &mut chain.leftover)?;
+        chain.leftover.extend_from_slice(closing(draft, encoder));
+        if let Some(continuation) = &draft.continuation {
+            chain.encode(encoder, continuation)?;
+            chain.leftover.extend_from_slice(encoder.closing());
+        }
+        if chain.is_too_long() {
+            return Ok(past_context(layout, context_length));
+        }
         chain.hash_full_blocks();
         let Some(tail) = &draft.tail else {
             let tokens = saturate(chain.tokens() + draft.unknown_tokens);
@@ -172,9 +180,14 @@ impl Tokenizer {
             chain.leftover.extend(made_up_ids);
             chain.hash_full_blocks();
             self.cache.extend(&mut chain, encoder, text)?;
+            // The lengths of media are guesses, so this prompt may yet fit, and keeps its hashes.
+            if chain.is_too_long() {
+                break;
+            }
         }
+        let tokens = if chain.is_too_long() { context_length } else { chain.tokens() };
         let exact_blocks = saturate(exact_tokens) / layout.block_size().get();
-        Ok(View::mixed(layout, saturate(chain.tokens()), chain.hashes, exact_blocks))
+        Ok(View::mixed(layout, saturate(tokens), chain.hashes, exact_blocks))
     }
 }
 
@@ -189,11 +202,17 @@ impl Tokenize for Tokenizer {
         if request.kind() == RequestKind::Other {
             return Ok(TextPrefix::estimate(request, layout, namespace));
         }
+        let context_length = request.context_length();
         match (self.prepare(request, layout.engine())?, Truncation::of(request, layout.engine())) {
-            (Prepared::Text(draft), None) => self.cached_view(&draft, layout, namespace),
+            (Prepared::Text(draft), None) => {
+                self.cached_view(&draft, layout, namespace, context_length)
+            }
             (prepared, truncation) => {
                 let (ids, unknown_tokens) =
-                    ids(prepared, self.encoder(layout.engine()), truncation)?;
+                    ids(prepared, self.encoder(layout.engine()), truncation, context_length)?;
+                if ids.len() > context_length {
+                    return Ok(past_context(layout, context_length));
+                }
                 Ok(view_of_ids(&ids, unknown_tokens, layout, namespace))
             }
         }
@@ -206,18 +225,30 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-/// The known ids, and an estimate of how many follow them.
+/// The view of a prompt that is longer than the context. The engine will refuse it or cut it in a way
+/// of its own, so no block of it can be expected in a cache, and it costs a full context at most.
+fn past_context(layout: Layout, context_length: usize) -> View {
+    View::new(layout, saturate(context_length), [], Fidelity::Prefix)
+}
+
+/// The known ids, and an estimate of how many follow them. If there are more than `context_length`,
+/// some from the middle may be missing: truncation keeps only one end or the other.
 fn ids(
     prepared: Prepared,
     encoder: &Encoder,
     truncation: Option<Truncation>,
+    context_length: usize,
 ) -> Result<(Vec<u32>, usize), PromptError> {
     let (mut ids, unknown_tokens) = match prepared {
         Prepared::Ids { ids, unknown_tokens } => (ids, unknown_tokens),
         Prepared::Text(draft) => {
             let mut ids = opening(&draft, encoder).to_vec();
-            encoder.encode_into(&draft.text, &mut ids)?;
-            close(&draft, encoder, &mut ids)?;
+            encoder.encode_ends_into(&draft.text, context_length, &mut ids)?;
+            ids.extend_from_slice(closing(&draft, encoder));
+            if let Some(continuation) = &draft.continuation {
+                encoder.encode_ends_into(continuation, context_length, &mut ids)?;
+                ids.extend_from_slice(encoder.closing());
+            }
             if draft.tail.is_some() {
                 ids.pop();
             }
@@ -234,16 +265,8 @@ fn opening<'a>(draft: &Draft, encoder: &'a Encoder) -> &'a [u32] {
     if draft.special_tokens { encoder.opening() } else { &[] }
 }
 
-/// Appends whatever follows the text of `draft`.
-fn close(draft: &Draft, encoder: &Encoder, ids: &mut Vec<u32>) -> Result<(), PromptError> {
-    if draft.special_tokens && draft.tail.is_none() {
-        ids.extend_from_slice(encoder.closing());
-    }
-    if let Some(continuation) = &draft.continuation {
-        encoder.encode_into(continuation, ids)?;
-        ids.extend_from_slice(encoder.closing());
-    }
-    Ok(())
+fn closing<'a>(draft: &Draft, encoder: &'a Encoder) -> &'a [u32] {
+    if draft.special_tokens && draft.tail.is_none() { encoder.closing() } else { &[] }
 }
 
 fn fidelity(unknown_tokens: usize) -> Fidelity {

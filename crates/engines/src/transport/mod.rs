@@ -16,10 +16,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::header::{HOST, HeaderMap, HeaderValue};
 use http::response::Parts;
 use http::{Method, Request, Uri};
+use http_body::Body;
 use http_body_util::Full;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
@@ -192,17 +193,38 @@ impl Exchange {
         &mut self,
         limit: usize,
     ) -> Result<(Bytes, bool), TransportError> {
+        self.read_while(limit, |_, _| true).await
+    }
+
+    /// Like [`read_some`](Self::read_some), but also stops when `may_grow` says no. It is asked before
+    /// the buffer grows, with what has been read and the new capacity. The result may pass the last
+    /// capacity that was allowed by one piece.
+    pub(crate) async fn read_while(
+        &mut self,
+        limit: usize,
+        mut may_grow: impl FnMut(&[u8], usize) -> bool,
+    ) -> Result<(Bytes, bool), TransportError> {
+        let declared = self.body.size_hint().exact().and_then(|bytes| usize::try_from(bytes).ok());
         let Some(first) = self.data().await? else { return Ok((Bytes::new(), true)) };
-        let Some(second) = self.data().await? else { return Ok((first, true)) };
-        let mut held = BytesMut::from(&first[..]);
-        held.extend_from_slice(&second);
-        while held.len() <= limit {
+        let Some(mut piece) = self.data().await? else { return Ok((first, true)) };
+        let mut held = Vec::from(&first[..]);
+        loop {
+            let needed = held.len() + piece.len();
+            if needed > held.capacity() {
+                let capacity = declared.unwrap_or(needed.next_power_of_two()).min(limit);
+                if needed > capacity || !may_grow(&held, capacity) {
+                    held.reserve_exact(piece.len());
+                    held.extend_from_slice(&piece);
+                    return Ok((held.into(), false));
+                }
+                held.reserve_exact(capacity - held.len());
+            }
+            held.extend_from_slice(&piece);
             match self.data().await? {
-                Some(more) => held.extend_from_slice(&more),
-                None => return Ok((held.freeze(), true)),
+                Some(next) => piece = next,
+                None => return Ok((held.into(), true)),
             }
         }
-        Ok((held.freeze(), false))
     }
 
     pub(crate) async fn read_all(mut self, limit: usize) -> Result<Bytes, TransportError> {

@@ -1,5 +1,7 @@
 //! From an HTTP request to a job for the host.
 
+mod context;
+mod lanes;
 mod model;
 mod views;
 
@@ -17,46 +19,14 @@ use warmlane_host::Job;
 use warmlane_prompt::RequestKind;
 use warmlane_scheduler::Ask;
 
+pub(crate) use self::lanes::Lanes;
+use self::lanes::Work;
 pub(crate) use self::views::TokenizeCounts;
 use self::views::Views;
 use crate::body;
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::hints::Hints;
-
-/// Work on a larger body than this could hold up other streams for several milliseconds, so it is done
-/// off the runtime's threads.
-const LARGE_BODY_BYTES: usize = 128 << 10;
-/// The same holds for a conversation of more objects than this, however small. Some templates look
-/// through all messages from each one.
-const MANY_OBJECTS: usize = 256;
-
-/// How long some work on a request may take.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Work {
-    Light,
-    Heavy,
-}
-
-impl Work {
-    fn to_parse(body_len: usize) -> Self {
-        if body_len <= LARGE_BODY_BYTES { Self::Light } else { Self::Heavy }
-    }
-
-    fn to_tokenize(call: &Call) -> Self {
-        let is_long = |key| call.body().get(key).is_some_and(has_many_objects);
-        match Self::to_parse(call.body_len()) {
-            Self::Light if !is_long("messages") && !is_long("input") => Self::Light,
-            _ => Self::Heavy,
-        }
-    }
-}
-
-/// Counts the braces that a key follows. Within a string, a quote has a backslash before it.
-fn has_many_objects(json: &str) -> bool {
-    let mut objects = json.split('{').filter(|rest| rest.trim_ascii_start().starts_with('"'));
-    objects.nth(MANY_OBJECTS).is_some()
-}
 
 /// A request whose body has been read and checked.
 pub(crate) struct Arrival {
@@ -80,12 +50,17 @@ impl Frontend {
             if self.access().ignore_hints { None } else { Some(Hints::from_headers(&headers)?) };
         let is_compressed =
             headers.get(CONTENT_ENCODING).is_some_and(|coding| coding != "identity");
-        let parsed = self.off_thread_if_heavy(Work::to_parse(body.len()), move || {
+        let budget = self.budget.clone();
+        let parsed = self.lanes.run(Work::to_parse(body.len()), move || {
             let call = match api {
                 Api::Other => Call::to_route(method, uri.path(), headers, body),
                 _ => Call::new(api, headers, body),
             };
-            call.map(|call| call.with_query(uri.query()).holding(reservation))
+            call.map(|call| {
+                call.with_query(uri.query())
+                    .holding(reservation)
+                    .with_reply_budget(move |bytes| budget.reserve_for_reply(bytes))
+            })
         });
         match parsed.await? {
             Ok(call) => Ok(Arrival { call, hints, received }),
@@ -129,11 +104,12 @@ impl Frontend {
 
         let routes = self.routes_to_compare(in_turn, only_worker.as_deref());
         let frontend = self.clone();
-        let viewed = self.off_thread_if_heavy(Work::to_tokenize(&call), move || {
+        let viewed = self.lanes.run(Work::to_tokenize(&call), move || {
             let view = |route: Arc<Route>| match history {
                 // Only the engine has the history, so no block of the prompt can be hashed.
                 Some(tokens) => {
-                    (Views::of_length(&route, tokens.saturating_add(new_tokens(&call))), route)
+                    let tokens = tokens.saturating_add(new_tokens(&call));
+                    (Views::of_length(&route, frontend.context_of(&route, kind), tokens), route)
                 }
                 None => (frontend.local_views(&call, kind, &route), route),
             };
@@ -183,26 +159,6 @@ impl Frontend {
             return vec![its_own.clone()];
         }
         routes
-    }
-
-    /// Runs `work`. Heavy work takes turns on threads of its own.
-    async fn off_thread_if_heavy<T: Send + 'static>(
-        &self,
-        weight: Work,
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T, ApiError> {
-        if weight == Work::Light {
-            return Ok(work());
-        }
-        let turn = self.large_intake.clone().acquire_owned().await;
-        let done = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            work()
-        });
-        done.await.map_err(|_| {
-            let message = "the router failed while reading the request";
-            ApiError::rejection(StatusCode::INTERNAL_SERVER_ERROR, "internal", message)
-        })
     }
 }
 

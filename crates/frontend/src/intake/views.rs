@@ -13,6 +13,7 @@ use warmlane_fleet::{Route, State};
 use warmlane_observe::Gauges;
 use warmlane_prompt::{Request, RequestKind, TextPrefix, tokenize_body};
 
+use super::context::Context;
 use crate::frontend::{Frontend, TokenizerState};
 
 /// The length assumed for a request whose text the router cannot find, such as a recording's.
@@ -25,20 +26,21 @@ pub(super) struct Views {
     /// The body for `/tokenize`, for each kind of engine that is to be asked.
     to_ask: Vec<(EngineKind, Bytes)>,
     namespace: Namespace,
+    context: Context,
     /// Why the model's tokenizer failed on this prompt, if it did.
     failure: Option<String>,
 }
 
 impl Views {
     pub(super) fn prompt(&self) -> Prompt {
-        self.views.iter().cloned().collect()
+        self.views.iter().map(|view| self.context.fit(view.clone())).collect()
     }
 
     /// A prompt of which only the length is known.
-    pub(super) fn of_length(route: &Route, tokens: u32) -> Self {
+    pub(super) fn of_length(route: &Route, context: Context, tokens: u32) -> Self {
         let view = |layout| View::new(layout, tokens, [], Fidelity::Text);
         let views = route.pools().layouts().into_iter().map(view).collect();
-        Self { views, to_ask: Vec::new(), namespace: Namespace::BASE, failure: None }
+        Self { views, to_ask: Vec::new(), namespace: Namespace::BASE, context, failure: None }
     }
 }
 
@@ -70,13 +72,16 @@ impl Frontend {
             (body.read("lora_path"), body.read("cache_salt"));
         let namespace = Namespace::new(route.adapter().or(adapter.as_deref()), salt.as_deref());
         let mut fields: Vec<(&str, &str)> = body.fields().collect();
-        let mut views = Views { views: Vec::new(), to_ask: Vec::new(), namespace, failure: None };
+        let context = self.context_of(route, kind);
+        let mut views =
+            Views { views: Vec::new(), to_ask: Vec::new(), namespace, context, failure: None };
         let (model, real_name) =
             (route.model(), serde_json::Value::from(&*route.card().id).to_string());
         fields.push(("model", &real_name));
         let tokenizer = self.tokenizers.of(model);
         for layout in route.pools().layouts() {
-            let (engine, mut request) = (layout.engine(), Request::new(kind, &fields));
+            let engine = layout.engine();
+            let mut request = Request::new(kind, &fields).with_context_length(context.tokens);
             if kind == RequestKind::Other {
                 views.views.push(estimate_other(call, &request, layout, namespace));
                 continue;
@@ -96,7 +101,14 @@ impl Frontend {
                     Err(error) => views.failure = Some(error.to_string()),
                 }
             }
-            views.views.push(TextPrefix::estimate(&request, layout, namespace));
+            let estimate = TextPrefix::estimate(&request, layout, namespace);
+            let is_too_long = context.is_far_exceeded_by(&estimate);
+            views.views.push(estimate);
+            if is_too_long {
+                // Nobody need tokenize such a prompt, so a failure to do so is no problem.
+                views.failure = None;
+                continue;
+            }
             // Only these engines publish events. For the others, text serves as well as tokens.
             if matches!(engine, EngineKind::Vllm | EngineKind::Sglang)
                 && self.engines.is_some()
@@ -116,7 +128,7 @@ impl Frontend {
         views: Views,
         route: &Route,
     ) -> (Prompt, Option<String>) {
-        let Views { mut views, to_ask, namespace, mut failure } = views;
+        let Views { mut views, to_ask, namespace, context, mut failure } = views;
         for (engine, body) in to_ask {
             let Some(ids) = self.ask_for_ids(route, engine, body).await else { continue };
             for view in views.iter_mut().filter(|view| view.layout().engine() == engine) {
@@ -126,7 +138,7 @@ impl Frontend {
         if views.iter().all(|view| view.fidelity() != Fidelity::Text) {
             failure = None;
         }
-        (views.into_iter().collect(), failure)
+        (views.into_iter().map(|view| context.fit(view)).collect(), failure)
     }
 
     async fn ask_for_ids(

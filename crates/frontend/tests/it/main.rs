@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod memory;
 mod requests;
 mod routes;
 mod stored;

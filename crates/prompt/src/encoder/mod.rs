@@ -2,6 +2,7 @@
 
 mod file;
 mod gaps;
+mod length;
 
 use std::iter;
 use std::panic::{AssertUnwindSafe, catch_unwind};

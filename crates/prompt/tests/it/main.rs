@@ -3,6 +3,7 @@
 mod agent_apis;
 mod bounds;
 mod cache;
+mod context;
 mod engines;
 mod hub;
 mod loading;

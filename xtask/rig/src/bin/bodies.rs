@@ -14,6 +14,9 @@ const TOKENIZER_CACHE: u64 = 8 * MIB;
 /// What tokenizing a body may take beside the body itself, as a multiple of its size.
 const WORKING_COPIES: u64 = 8;
 
+/// The engine's context, which every large prompt here is far past.
+const CONTEXT: u64 = 131_072;
+
 const HUGE: usize = 64_000_000;
 const LARGE: usize = 20_000_000;
 const CROWD: usize = 100;
@@ -24,7 +27,7 @@ const CHAT: &str = "/v1/chat/completions";
 #[tokio::main]
 async fn main() -> Result<()> {
     let (binary, _) = Binary::from_args()?;
-    let engine = binary.engine(&[]).await?;
+    let engine = binary.engine(&["--max-model-len", &CONTEXT.to_string()]).await?;
     let mut verdict = Verdict::default();
 
     let trial = Trial::start(&binary, &engine, MAX_BODY).await?;
@@ -37,7 +40,7 @@ async fn main() -> Result<()> {
     trial.flood("a 64 MB body, with --max-body-size 64MiB", &huge, 1, &mut verdict).await?;
     trial.finish((1 + WORKING_COPIES) * 64 * MIB + TOKENIZER_CACHE, &mut verdict).await?;
 
-    // The router tokenizes this many large bodies at once.
+    // The router tokenizes this many bodies of one size at once.
     let turns = (std::thread::available_parallelism()?.get() / 2).clamp(1, 8) as u64;
     let bound = IN_FLIGHT + turns * WORKING_COPIES * MAX_BODY + TOKENIZER_CACHE;
     for (count, unbroken) in [(1, false), (3, false), (MANY, false), (1, true), (40, true)] {
@@ -47,12 +50,7 @@ async fn main() -> Result<()> {
         let title = format!("{CROWD} bodies of 20 MB at once, each {count} x {shape}");
         let trial = Trial::start(&binary, &engine, MAX_BODY).await?;
         let tokens = trial.flood(&title, &chat_of(CHAT, &text, count), CROWD, &mut verdict).await?;
-        if count == MANY {
-            let (one, two) = (trial.tokens_of(&text, 1).await?, trial.tokens_of(&text, 2).await?);
-            let exact = one + (count as u64 - 1) * (two - one);
-            verdict
-                .expect(tokens == exact, format!("one is tokenized: {tokens} of {exact} tokens"));
-        }
+        verdict.expect(tokens == CONTEXT, format!("one is booked as {tokens} of {CONTEXT} tokens"));
         trial.finish(bound, &mut verdict).await?;
     }
     verdict.finish()
@@ -106,11 +104,6 @@ impl Trial {
         let id = routed.header("x-request-id").context("a reply has no request id")?;
         let record = self.router.ask(&Request::get(&format!("/admin/decisions/{id}"))).await?;
         record["decisions"][0]["prompt_tokens"].as_u64().context("it has no decision")
-    }
-
-    async fn tokens_of(&self, text: &str, count: usize) -> Result<u64> {
-        let decision = self.router.ask(&chat_of("/admin/route", text, count)).await?;
-        decision["prompt_tokens"].as_u64().context("a decision has no prompt_tokens")
     }
 
     async fn finish(self, bound: u64, verdict: &mut Verdict) -> Result<()> {

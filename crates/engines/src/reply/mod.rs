@@ -1,5 +1,7 @@
 //! A worker's reply: first a look at how it begins, then the relay.
 
+mod held;
+
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -15,18 +17,15 @@ use http_body::{Body, Frame, SizeHint};
 use tokio::time::{Instant, timeout_at};
 use warmlane_host::{Cause, Failure, Fault, Progress};
 
+use self::held::Held;
 use crate::answer::Answer;
 use crate::api::Api;
 use crate::call::{Call, remove_hop_headers};
-use crate::json::Object;
 use crate::stream::{
-    ABORTED, Framer, MAX_EVENT_BYTES, Payload, ReplyEdits, StreamParser, credit, data_of, events,
+    ABORTED, Framer, MAX_EVENT_BYTES, Payload, ReplyEdits, StreamParser, data_of, events,
 };
 use crate::transport::{Exchange, TransportError};
 
-/// A reply that is not a stream is held whole up to this size, so that its usage can be read and a
-/// break in it can be retried. The rest of a larger one is relayed unread.
-const MAX_HELD_BYTES: usize = 8 << 20;
 /// How long an engine's keep-alives are held back. After that the request can no longer move, but a
 /// load balancer in front of the router will not cut it as idle.
 const MAX_KEEP_ALIVE_DELAY: Duration = Duration::from_secs(8);
@@ -37,7 +36,7 @@ pub struct Reply {
     api: Api,
     head: Parts,
     /// What has been read so far.
-    first: Bytes,
+    first: Held,
     rest: Option<Exchange>,
     is_stream: bool,
     pub(crate) edits: ReplyEdits,
@@ -67,21 +66,21 @@ impl Reply {
         }
         let content_type = head.headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
         let is_stream = content_type.is_some_and(|kind| kind.starts_with(b"text/event-stream"));
-        let (first, ended) = if is_stream {
+        let first = if is_stream {
             let (first, error) = first_event(&mut exchange, call).await?;
             if let Some(error) = error {
                 head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
                 let status = Answer::status_in(&error);
                 return Err(Answer::new(status, head.headers, error, host).into_failure());
             }
-            (first, false)
+            Held::start_of_stream(first)
         } else {
-            exchange.read_some(MAX_HELD_BYTES).await?
+            Held::read(&mut exchange, call).await?
         };
-        if ended && call.api().has_choices() && Payload::is_aborted_reply(&first) {
+        if first.is_aborted() {
             return Err(Failure::caused_by(Cause::Broken, ABORTED));
         }
-        let rest = (!ended).then_some(exchange);
+        let rest = first.whole().is_none().then_some(exchange);
         let api = if call.retrieves_response() { Api::Responses } else { call.api() };
         Ok(Self { api, head, first, rest, is_stream, edits: ReplyEdits::default() })
     }
@@ -93,15 +92,17 @@ impl Reply {
 
     /// The body, if it is not a stream and is held whole.
     pub(crate) fn whole_body(&self) -> Option<&Bytes> {
-        self.rest.is_none().then_some(&self.first)
+        self.first.whole()
     }
 
     /// The response for the client. Its body reports to `progress`, and owns it.
     pub fn relay<P: Progress>(self, mut progress: P) -> Response<ReplyBody<P>> {
-        let Self { api, head, mut first, rest, is_stream, edits } = self;
-        if rest.is_none() {
-            first = report_whole(first, edits, &mut progress);
+        let Self { api, head, first, rest, is_stream, edits } = self;
+        if rest.is_some() && !is_stream {
+            // The prompt has been computed, however long the client takes over the rest.
+            progress.tokens_arrived();
         }
+        let first = first.release(edits, &mut progress);
         let parser = is_stream.then(|| StreamParser::new(api, edits));
         let mut response = Response::new(ReplyBody { first: Some(first), rest, parser, progress });
         *response.status_mut() = head.status;
@@ -182,20 +183,6 @@ async fn first_event(
         }
     }
     Err(TransportError::TooLarge(MAX_EVENT_BYTES).into())
-}
-
-/// Reports a whole reply's usage and its end, and gives the body to send.
-fn report_whole(body: Bytes, edits: ReplyEdits, progress: &mut impl Progress) -> Bytes {
-    let credited = edits.cached_tokens.and_then(|cached| {
-        let reply = Object::parse(str::from_utf8(&body).ok()?).ok()?;
-        Some(Bytes::from(reply.edited(&credit(&reply, cached))))
-    });
-    let body = credited.unwrap_or(body);
-    if let Some(payload) = Payload::parse(&body) {
-        progress.usage(payload.usage(edits));
-    }
-    progress.complete();
-    body
 }
 
 /// The body of a relayed reply. Dropping it closes the connection to the worker.

@@ -1,0 +1,119 @@
+//! The part of a reply that the router holds before the client gets any of it.
+//!
+//! A reply that is not a stream is held whole if there is room, so that its usage can be read and a
+//! break in it can be retried. Otherwise its rest is relayed unread.
+
+use bytes::Bytes;
+use bytestring::ByteString;
+use warmlane_host::Progress;
+
+use crate::call::{Call, Claim};
+use crate::json::Object;
+use crate::stream::{Payload, ReplyEdits, credit};
+use crate::transport::{Exchange, TransportError};
+
+const MAX_HELD_BYTES: usize = 8 << 20;
+/// A reply up to this size is held outside the budget, as any connection may buffer as much.
+const FREE_BYTES: usize = 64 << 10;
+/// Parsing a larger reply could hold up other streams, so it is done off the runtime's threads.
+const MAX_INLINE_BYTES: usize = 256 << 10;
+/// This key shows a prefill worker's reply to the router itself. Such a reply is of use only when it
+/// is whole, and never waits for a client, so it is held even when the budget is spent.
+const TICKET_KEY: &[u8] = br#""remote_block_ids":"#;
+
+#[derive(Default)]
+pub(super) struct Held {
+    bytes: Bytes,
+    claims: Vec<Claim>,
+    is_whole: bool,
+    is_aborted: bool,
+    /// The fields of a whole reply, if it is a JSON object.
+    fields: Option<Object<ByteString>>,
+}
+
+impl Held {
+    pub(super) fn start_of_stream(bytes: Bytes) -> Self {
+        Self { bytes, ..Self::default() }
+    }
+
+    /// Reads as much of a reply that is not a stream as `call`'s budget has room for.
+    pub(super) async fn read(exchange: &mut Exchange, call: &Call) -> Result<Self, TransportError> {
+        let (mut claims, mut claimed) = (Vec::new(), 0);
+        let may_grow = |read: &[u8], capacity: usize| {
+            if capacity <= FREE_BYTES {
+                return true;
+            }
+            let Some(claim) = call.reserve_for_reply(capacity - claimed) else {
+                return memchr::memmem::find(read, TICKET_KEY).is_some();
+            };
+            claims.push(claim);
+            claimed = capacity;
+            true
+        };
+        let (bytes, is_whole) = exchange.read_while(MAX_HELD_BYTES, may_grow).await?;
+        let mut held = Self { bytes, claims, is_whole, ..Self::default() };
+        if !is_whole {
+            return Ok(held);
+        }
+        let (length, has_choices) = (held.bytes.len(), call.api().has_choices());
+        let parse = move || {
+            held.is_aborted = has_choices && Payload::is_aborted_reply(&held.bytes);
+            let text = ByteString::try_from(held.bytes.clone()).ok();
+            held.fields = text.and_then(|text| Object::parse(text).ok());
+            held
+        };
+        if length <= MAX_INLINE_BYTES {
+            return Ok(parse());
+        }
+        let parsed = tokio::task::spawn_blocking(parse).await;
+        parsed.map_err(|error| TransportError::Broken(error.to_string()))
+    }
+
+    /// The reply, if this is all of it.
+    pub(super) fn whole(&self) -> Option<&Bytes> {
+        self.is_whole.then_some(&self.bytes)
+    }
+
+    pub(super) fn is_aborted(&self) -> bool {
+        self.is_aborted
+    }
+
+    /// Reports a whole reply's usage and its end, and gives the bytes to send. They keep their share
+    /// of the budget until the last of them has been written.
+    pub(super) fn release(self, edits: ReplyEdits, progress: &mut impl Progress) -> Bytes {
+        let Self { mut bytes, claims, is_whole, fields, .. } = self;
+        if let Some(fields) = fields {
+            // The counts are copied out, so that the rest of the reply is not parsed a second time.
+            let [usage, timings] =
+                ["usage", "timings"].map(|key| fields.get(key).unwrap_or("null"));
+            let counts = format!(r#"{{"usage":{usage},"timings":{timings}}}"#);
+            if let Some(payload) = Payload::parse(counts.as_bytes()) {
+                progress.usage(payload.usage(edits));
+            }
+            if let Some(cached) = edits.cached_tokens
+                && let Ok(counts) = Object::parse(counts.as_str())
+            {
+                bytes = fields.edited(&credit(&counts, cached)).into();
+            }
+        }
+        if is_whole {
+            progress.complete();
+        }
+        if claims.is_empty() {
+            bytes
+        } else {
+            Bytes::from_owner(Claimed { bytes, _claims: claims })
+        }
+    }
+}
+
+struct Claimed {
+    bytes: Bytes,
+    _claims: Vec<Claim>,
+}
+
+impl AsRef<[u8]> for Claimed {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}

@@ -76,7 +76,11 @@ impl<B: Backend> Host<B> {
                     continue;
                 }
                 Err(refused @ ServeError::Refused(Refusal::Overloaded(_))) => return Err(refused),
-                Err(refused) => return Err(last_failure.unwrap_or(refused)),
+                Err(refused) => {
+                    // With nobody else to try, nothing shows that the worker was to blame.
+                    reports.forget_deferred();
+                    return Err(last_failure.unwrap_or(refused));
+                }
             };
             let cause = failure.cause();
             reports.add(&target, failure.fault());

@@ -34,7 +34,7 @@ impl RetryBudget {
 ///
 /// Whatever goes wrong after a request was sent may be the request's doing, or the whole fleet's. That
 /// shows if the next worker fails it too. Such failures are therefore held back, and count only if
-/// another worker serves the request, or if it had just the one try and did not choose its worker.
+/// another worker serves the request, or if it had just the one try although other workers were there.
 pub(crate) struct FailureReports<'a> {
     monitor: &'a dyn Monitor,
     deferred: Vec<(Target, Fault)>,

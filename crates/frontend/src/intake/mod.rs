@@ -1,6 +1,7 @@
 //! From an HTTP request to a job for the host.
 
 mod context;
+mod fit;
 mod lanes;
 mod model;
 mod views;
@@ -12,7 +13,7 @@ use http::StatusCode;
 use http::header::CONTENT_ENCODING;
 use http::request::Parts;
 use tokio::time::Instant;
-use warmlane_core::{EngineKind, PoolRole, Prompt, RequestId};
+use warmlane_core::{EngineKind, PoolRole, RequestId};
 use warmlane_engines::{Api, Call};
 use warmlane_fleet::{Route, Worker};
 use warmlane_host::Job;
@@ -120,8 +121,10 @@ impl Frontend {
         let (prompt, untokenized) = self.finish_views(views, &route).await;
 
         // A request that names its worker goes there, and the engine says if it does not fit.
-        let needed = if only_worker.is_some() { 0 } else { context_needed(&call, &prompt) };
-        ask.allow = route.allow_for(needed);
+        ask.allow = match only_worker {
+            Some(_) => route.allow().cloned(),
+            None => self.workers_that_fit(&call, &prompt, &route),
+        };
         ask.prompt = prompt;
         let splittable = is_splittable(&call, &ask, &route);
         let mut job = Job::new(ask, call);
@@ -171,17 +174,6 @@ pub(crate) fn kind_of(api: Api) -> RequestKind {
         Api::Responses => RequestKind::Responses,
         _ => RequestKind::Other,
     }
-}
-
-/// The context that a request takes, with all the output that it asks for. A batch's length is that of
-/// all its prompts together, which says nothing of this.
-fn context_needed(call: &Call, prompt: &Prompt) -> u64 {
-    if !call.api().generates() || !call.is_one_prompt() {
-        return 0;
-    }
-    let limits = ["max_completion_tokens", "max_output_tokens", "max_tokens"];
-    let output: Option<u32> = limits.iter().find_map(|key| call.body().read(key));
-    u64::from(prompt.tokens()) + u64::from(output.unwrap_or(1))
 }
 
 /// About how many tokens a follow-up adds to the stored response that it continues.

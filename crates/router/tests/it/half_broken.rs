@@ -54,4 +54,20 @@ async fn a_prompt_goes_only_to_workers_whose_context_fits_it() {
     assert_eq!(outcomes(2040, 9).await, ["200 b"]);
     assert_eq!(outcomes(4000, 1).await, ["200 b"]);
     assert_eq!(outcomes(9000, 1).await, ["400 b"]);
+
+    send(router.admin_routes(), "POST", "/admin/workers/b/drain", &serde_json::json!({})).await;
+    assert_eq!(outcomes(4000, 1).await, ["503 "]);
+    let shorter_only = outcomes(2040, 9).await;
+    assert!(shorter_only.iter().all(|outcome| outcome.ends_with(" a")), "{shorter_only:?}");
+}
+
+#[tokio::test]
+async fn requests_that_only_one_worker_could_serve_do_not_eject_it() {
+    let engines = [engine_with(|config| config.loras = vec!["sql".into()]).await, engine().await];
+    let router = router_over(&engines).await;
+    engines[0].set_faults(|faults| faults.reject = Some((500, Duration::ZERO)));
+    for _ in 0..10 {
+        let body = serde_json::json!({"model": "sql", "prompt": "Hello"});
+        assert_eq!(post(&router, "/v1/completions", &body).await.status, 500);
+    }
 }

@@ -13,7 +13,7 @@ use warmlane_core::{EngineKind, Target};
 use warmlane_fleet::Address;
 use warmlane_host::{Backend, Cause, Failure, Fault, Handshake, Prefilled, Progress, Usage};
 
-use crate::endpoint::Sender;
+use crate::call::Purpose;
 use crate::rewrite::Rewrite;
 use crate::{Answer, Call, Endpoint, Object, Reply, ReplyEdits, Ticket};
 
@@ -78,7 +78,7 @@ impl Engines {
     /// If the worker is unknown, or the request or its reply fails.
     #[doc(alias = "probe")]
     pub async fn trial(&self, call: &Call, target: &Target) -> Result<Usage, Failure<Answer>> {
-        read_to_end(self.forward(call, target, Sender::Router, |rewrite, _| rewrite).await?).await
+        read_to_end(self.forward(call, target, Purpose::Probe, |rewrite, _| rewrite).await?).await
     }
 
     fn endpoint(&self, target: &Target) -> Result<Arc<Endpoint>, Failure<Answer>> {
@@ -92,13 +92,13 @@ impl Engines {
         &self,
         call: &'a Call,
         target: &Target,
-        sender: Sender,
+        purpose: Purpose,
         more: impl FnOnce(Rewrite<'a>, EngineKind) -> Rewrite<'a>,
     ) -> Result<Reply, Failure<Answer>> {
         let endpoint = self.endpoint(target)?;
         let engine = endpoint.dialect().engine;
         let body = more(Rewrite::of(call, engine), engine).finish();
-        endpoint.forward(call, body, target.dp_rank(), sender, self.config.patience).await
+        endpoint.forward(call, body, target.dp_rank(), purpose, self.config.patience).await
     }
 }
 
@@ -122,7 +122,7 @@ impl Backend for Engines {
         ticket: Option<&Ticket>,
     ) -> Result<Reply, Failure<Answer>> {
         let mut edits = ReplyEdits::default();
-        let sent = self.forward(call, target, Sender::Client, |rewrite, engine| {
+        let sent = self.forward(call, target, Purpose::Relay, |rewrite, engine| {
             let mut rewrite = rewrite.with_ticket(ticket).with_response_id(engine, target);
             if self.config.running_usage || self.config.final_usage {
                 edits = rewrite.ask_for_usage(engine, self.config.running_usage);
@@ -150,7 +150,7 @@ impl Backend for Engines {
         target: &Target,
         ticket: Option<&Ticket>,
     ) -> Result<Prefilled<Ticket>, Failure<Answer>> {
-        let sent = self.forward(call, target, Sender::Client, |rewrite, _| match ticket {
+        let sent = self.forward(call, target, Purpose::Prefill, |rewrite, _| match ticket {
             Some(_) => rewrite.with_ticket(ticket),
             None => rewrite.for_remote_decode(),
         });
@@ -170,7 +170,7 @@ impl Backend for Engines {
         target: &Target,
         ticket: &Ticket,
     ) -> Result<(), Failure<Answer>> {
-        let sent = self.forward(call, target, Sender::Router, |rewrite, _| {
+        let sent = self.forward(call, target, Purpose::Probe, |rewrite, _| {
             rewrite.with_ticket(Some(ticket)).for_one_token()
         });
         read_to_end(sent.await?).await.map(drop)

@@ -39,6 +39,17 @@ pub struct Call {
 /// A share of a memory budget, which is given back on drop.
 pub(crate) type Claim = Box<dyn Any + Send + Sync>;
 
+/// Why a request is sent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The reply goes to the client.
+    Relay,
+    /// The request is the client's, and the router reads the reply for its ticket.
+    Prefill,
+    /// The router asks on its own account.
+    Probe,
+}
+
 /// What kind of body a request came with.
 pub(crate) enum Encoding {
     Json,

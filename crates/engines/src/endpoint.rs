@@ -18,7 +18,7 @@ use warmlane_host::{Failure, Usage};
 use crate::DiscoveryError;
 use crate::answer::Answer;
 use crate::api::Api;
-use crate::call::{Call, DP_RANK, Encoding};
+use crate::call::{Call, DP_RANK, Encoding, Purpose};
 use crate::reply::Reply;
 use crate::stored::ResponseId;
 use crate::stream::{CacheFigure, Payload, ReplyEdits};
@@ -47,13 +47,6 @@ pub struct Endpoint {
     /// The engine reports cached tokens only on a hit.
     pub(crate) omits_misses: AtomicBool,
     pub(crate) tokenizing: TokenizeLimit,
-}
-
-/// On whose account a request is sent.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Sender {
-    Client,
-    Router,
 }
 
 /// What discovery found that sending depends on.
@@ -174,7 +167,7 @@ impl Endpoint {
         call: &Call,
         body: Bytes,
         dp_rank: u32,
-        sender: Sender,
+        purpose: Purpose,
         read_timeout: Duration,
     ) -> Result<Reply, Failure<Answer>> {
         let path = match (self.address.prefix(), &call.query) {
@@ -187,7 +180,7 @@ impl Endpoint {
         let Dialect { ranks, first_rank, .. } = self.dialect();
         let local_rank = (ranks > 1).then(|| dp_rank.saturating_sub(first_rank));
         let headers = || {
-            let mut headers = self.completed(call.headers.clone(), sender);
+            let mut headers = self.completed(call.headers.clone(), purpose);
             // The engine is told what the router took the body for, whatever the client called it.
             let declared = headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
             let content_type = match &call.encoding {
@@ -208,7 +201,7 @@ impl Endpoint {
         let method = call.method.clone();
         let outgoing = Outgoing { method, path, headers: &headers, body, read_timeout };
         let (head, exchange) = self.origin.send(outgoing).await?;
-        let mut reply = Reply::begin(call, head, exchange, self.address.host()).await?;
+        let mut reply = Reply::begin(call, purpose, head, exchange, self.address.host()).await?;
         reply.edits.cache_figure = if call.bypasses_cache() {
             CacheFigure::Meaningless
         } else if self.omits_misses.load(Ordering::Relaxed) {
@@ -229,7 +222,7 @@ impl Endpoint {
         let read_timeout = if is_sglang { SGLANG_PROBE_TIMEOUT } else { PROBE_TIMEOUT };
         let headers = || {
             let json = body.is_some().then(|| (CONTENT_TYPE, HeaderValue::from_static(JSON)));
-            self.completed(json.into_iter().collect(), Sender::Router)
+            self.completed(json.into_iter().collect(), Purpose::Probe)
         };
         let outgoing = Outgoing {
             method: if body.is_some() { Method::POST } else { Method::GET },
@@ -282,11 +275,11 @@ impl Endpoint {
         format!("{}{path}", self.address.prefix()).parse()
     }
 
-    fn completed(&self, mut headers: HeaderMap, sender: Sender) -> HeaderMap {
+    fn completed(&self, mut headers: HeaderMap, purpose: Purpose) -> HeaderMap {
         if let Some(authorization) = &self.authorization {
             headers.insert(AUTHORIZATION, authorization.clone());
         }
-        if sender == Sender::Router {
+        if purpose == Purpose::Probe {
             headers.insert("x-warmlane-probe", HeaderValue::from_static("1"));
         }
         headers

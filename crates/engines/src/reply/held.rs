@@ -7,7 +7,7 @@ use bytes::Bytes;
 use bytestring::ByteString;
 use warmlane_host::Progress;
 
-use crate::call::{Call, Claim};
+use crate::call::{Call, Claim, Purpose};
 use crate::json::Object;
 use crate::stream::{Payload, ReplyEdits, credit};
 use crate::transport::{Exchange, TransportError};
@@ -17,9 +17,6 @@ const MAX_HELD_BYTES: usize = 8 << 20;
 const FREE_BYTES: usize = 64 << 10;
 /// Parsing a larger reply could hold up other streams, so it is done off the runtime's threads.
 const MAX_INLINE_BYTES: usize = 256 << 10;
-/// This key shows a prefill worker's reply to the router itself. Such a reply is of use only when it
-/// is whole, and never waits for a client, so it is held even when the budget is spent.
-const TICKET_KEY: &[u8] = br#""remote_block_ids":"#;
 
 #[derive(Default)]
 pub(super) struct Held {
@@ -37,14 +34,19 @@ impl Held {
     }
 
     /// Reads as much of a reply that is not a stream as `call`'s budget has room for.
-    pub(super) async fn read(exchange: &mut Exchange, call: &Call) -> Result<Self, TransportError> {
+    pub(super) async fn read(
+        exchange: &mut Exchange,
+        call: &Call,
+        purpose: Purpose,
+    ) -> Result<Self, TransportError> {
         let (mut claims, mut claimed) = (Vec::new(), 0);
-        let may_grow = |read: &[u8], capacity: usize| {
+        let may_grow = |capacity: usize| {
             if capacity <= FREE_BYTES {
                 return true;
             }
             let Some(claim) = call.reserve_for_reply(capacity - claimed) else {
-                return memchr::memmem::find(read, TICKET_KEY).is_some();
+                // A prefill worker's reply is of use only when it is whole, and waits for no client.
+                return purpose == Purpose::Prefill;
             };
             claims.push(claim);
             claimed = capacity;

@@ -20,7 +20,7 @@ use warmlane_host::{Cause, Failure, Fault, Progress};
 use self::held::Held;
 use crate::answer::Answer;
 use crate::api::Api;
-use crate::call::{Call, remove_hop_headers};
+use crate::call::{Call, Purpose, remove_hop_headers};
 use crate::stream::{
     ABORTED, Framer, MAX_EVENT_BYTES, Payload, ReplyEdits, StreamParser, data_of, events,
 };
@@ -46,6 +46,7 @@ impl Reply {
     /// Reads as far as it takes to know that the engine took the request.
     pub(crate) async fn begin(
         call: &Call,
+        purpose: Purpose,
         mut head: Parts,
         mut exchange: Exchange,
         host: &str,
@@ -75,7 +76,7 @@ impl Reply {
             }
             Held::start_of_stream(first)
         } else {
-            Held::read(&mut exchange, call).await?
+            Held::read(&mut exchange, call, purpose).await?
         };
         if first.is_aborted() {
             return Err(Failure::caused_by(Cause::Broken, ABORTED));

@@ -193,16 +193,16 @@ impl Exchange {
         &mut self,
         limit: usize,
     ) -> Result<(Bytes, bool), TransportError> {
-        self.read_while(limit, |_, _| true).await
+        self.read_while(limit, |_| true).await
     }
 
     /// Like [`read_some`](Self::read_some), but also stops when `may_grow` says no. It is asked before
-    /// the buffer grows, with what has been read and the new capacity. The result may pass the last
+    /// the buffer grows, with the new capacity. The result may pass the last
     /// capacity that was allowed by one piece.
     pub(crate) async fn read_while(
         &mut self,
         limit: usize,
-        mut may_grow: impl FnMut(&[u8], usize) -> bool,
+        mut may_grow: impl FnMut(usize) -> bool,
     ) -> Result<(Bytes, bool), TransportError> {
         let declared = self.body.size_hint().exact().and_then(|bytes| usize::try_from(bytes).ok());
         let Some(first) = self.data().await? else { return Ok((Bytes::new(), true)) };
@@ -212,7 +212,7 @@ impl Exchange {
             let needed = held.len() + piece.len();
             if needed > held.capacity() {
                 let capacity = declared.unwrap_or(needed.next_power_of_two()).min(limit);
-                if needed > capacity || !may_grow(&held, capacity) {
+                if needed > capacity || !may_grow(capacity) {
                     held.reserve_exact(piece.len());
                     held.extend_from_slice(&piece);
                     return Ok((held.into(), false));

@@ -6,6 +6,7 @@ use tokio::net::TcpListener;
 use warmlane_core::Target;
 use warmlane_engines::{Api, Call, Engines};
 use warmlane_fleet::{Signal, WorkerSpec};
+use warmlane_host::Backend;
 
 use crate::support::{VLLM, body_of, ok, serve};
 
@@ -69,4 +70,14 @@ async fn an_engine_that_does_not_tokenize_in_time_is_left_alone() {
     assert!(began.elapsed() <= Duration::from_millis(3001) && !endpoint.can_tokenize());
     tokio::time::sleep(Duration::from_secs(10)).await;
     assert!(endpoint.can_tokenize());
+}
+
+#[tokio::test]
+async fn a_prefill_workers_reply_is_read_for_its_ticket_even_when_the_budget_is_spent() {
+    let reply = format!(r#"{{"kv_transfer_params": {{"blocks": "{}"}}}}"#, "1".repeat(1 << 20));
+    let ((url, _), engines) =
+        (serve(vec![("/v1/completions", ok(&reply))]).await, Engines::default());
+    engines.add("w".into(), url.parse().unwrap());
+    let call = call().with_reply_budget(|_| None::<()>);
+    assert!(engines.prefill(&call, &Target::new("w", 0), None).await.unwrap().ticket.is_some());
 }

@@ -26,7 +26,7 @@ pub(super) async fn scrape(State(frontend): Shared) -> Response {
         let help = "Requests that wait in the router for a worker.";
         gauges.add("warmlane_queue_depth", help, &labels, pool.queue_depth() as f64);
     }
-    let help = "Bytes of request bodies that the router holds.";
+    let help = "Bytes of request bodies and large replies that the router holds.";
     gauges.add("warmlane_body_bytes", help, &[], frontend.budget.held() as f64);
     frontend.tokenize_counts.add_to(&mut gauges);
     frontend.more_gauges.iter().for_each(|add| add(&mut gauges));

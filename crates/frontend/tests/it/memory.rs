@@ -69,12 +69,6 @@ async fn a_large_reply_is_still_read_for_an_abort() {
     assert_eq!(metric(&rig, "warmlane_body_bytes").await, 0);
 }
 
-#[tokio::test]
-async fn a_prefill_workers_ticket_is_held_whole_without_room() {
-    let rig = answering(json!({"kv_transfer_params": {"remote_block_ids": "1".repeat(3 << 20)}}));
-    assert!(unread_reply(&rig.await).await.size_hint().exact().is_some());
-}
-
 struct Always(TokenizerState);
 
 impl Tokenizers for Always {

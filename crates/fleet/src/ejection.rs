@@ -40,6 +40,8 @@ pub(crate) struct Ejection {
     /// When the last ejection ended, and how often the next one's time is doubled.
     last: Option<(Instant, u32)>,
     doubted_until: Option<Instant>,
+    /// Faults from before this time have been paid for by an ejection, or were a former process's.
+    counts_from: Option<Instant>,
 }
 
 #[derive(Debug, Default)]
@@ -57,6 +59,11 @@ enum Stage {
 }
 
 impl Ejection {
+    /// The record of an engine process that starts after `now`.
+    pub(crate) fn of_new_process(now: Instant) -> Self {
+        Self { counts_from: Some(now), ..Self::default() }
+    }
+
     pub(crate) fn history(&self) -> History {
         self.history
     }
@@ -112,10 +119,10 @@ impl Ejection {
     /// other workers in use. The last worker in use is never ejected, or a few requests that fail on
     /// any engine would shut out all the rest.
     pub(crate) fn failed(&mut self, fault: &Fault, peers: &[History], now: Instant) {
-        self.doubt(now);
-        if self.reason(now).is_some() {
+        if self.counts_from.is_some_and(|time| fault.happened < time) {
             return;
         }
+        self.doubt(now);
         self.history.add_failure();
         self.since_ejection.add_failure();
         if peers.is_empty() {
@@ -140,12 +147,14 @@ impl Ejection {
         let time = FIRST_EJECTION * (1 << doublings);
         let why = Fault::new(fault.cause(), format!("{what} ({fault}), and is out for {time:?}"));
         self.stage = Stage::Out { until: now + time, why };
+        self.counts_from = Some(now + time);
         self.last = Some((now + time, (doublings + 1).min(MAX_DOUBLINGS)));
         self.since_ejection = History::default();
     }
 
     /// Ends an ejection early, because no other worker is in use.
-    pub(crate) fn end(&mut self) {
+    pub(crate) fn end(&mut self, now: Instant) {
+        self.counts_from = self.counts_from.min(Some(now));
         self.stage = Stage::Sound;
     }
 }

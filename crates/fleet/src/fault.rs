@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use tokio::time::Instant;
+
 /// What kind of thing went wrong. Retries and health are decided by this alone, never by a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -51,16 +53,19 @@ impl Cause {
 }
 
 /// One failed request or probe: its [`Cause`] for the rules, and a message for the operator.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Fault {
     cause: Cause,
     message: String,
+    /// A fault may be reported long after it happened, once its request has been tried elsewhere.
+    pub(crate) happened: Instant,
 }
 
 impl Fault {
-    /// A fault of the kind `cause`. The message is logged, so it must hold nothing of a prompt.
+    /// A fault of the kind `cause` that has just happened. The message is logged, so it must hold
+    /// nothing of a prompt.
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
-        Self { cause, message: message.into() }
+        Self { cause, message: message.into(), happened: Instant::now() }
     }
 
     /// What kind of thing went wrong.

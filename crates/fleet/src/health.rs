@@ -146,7 +146,7 @@ impl Health {
                 if fault.cause() == Cause::Refused =>
             {
                 // Whatever answers next is a new process, with a clean record.
-                self.ejection = Ejection::default();
+                self.ejection = Ejection::of_new_process(now);
                 self.mark_down(DownFor::NoAnswer(fault));
             }
             // One lost connection may be the network's doing, so it is not worth the last worker.
@@ -166,7 +166,7 @@ impl Health {
             return;
         }
         if peers.is_empty() {
-            self.ejection.end();
+            self.ejection.end(now);
         }
         match self.ejection.reason(now) {
             Some(why) if why.cause() != Cause::Busy => {

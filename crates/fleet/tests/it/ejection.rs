@@ -152,3 +152,16 @@ async fn a_lasting_fault_of_some_requests_on_every_worker_leaves_the_fleet_in_us
         assert!(mean_out < 0.2, "{mean_out} workers were out on average at a rate of {rate}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn failures_that_are_reported_late_do_not_count_twice_or_against_a_new_process() {
+    for (ending, times) in [(Cause::Refused, 1), (Cause::Broken, 3)] {
+        let (fleet, [worker, _other]) = healthy();
+        let early = Fault::new(Cause::Broken, "the engine was killed");
+        sleep(Duration::from_millis(1)).await;
+        (0..times).for_each(|_| fail(&fleet, &worker, ending));
+        seconds_out(&fleet, &worker).await;
+        (0..100).for_each(|_| fleet.faulted(&target(&worker), &early));
+        assert_eq!((worker.state(), avoided(&fleet, Attempt::First).len()), (State::Healthy, 0));
+    }
+}

@@ -97,7 +97,17 @@ fn use_without_tokio(outside: &Outside<'_>, name: &str, program: &str) -> Result
 
 fn install_and_demo(outside: &Outside<'_>) -> Result<()> {
     let install = ["install", "--locked", "--root", ".", "--git", &outside.url, "warmlane"];
-    process::run(&mut outside.cargo(&outside.folder, &install))?;
+    // Cargo cannot tell the workspace that it installs from the checkout's. Unless Warmlane's own crates
+    // are cleaned away, it would take each one's build for the other's.
+    let names = outside.workspace.published()?;
+    let clean = || {
+        let mut clean = outside.workspace.cargo(&["clean", "--release"]);
+        process::run(clean.args(names.iter().flat_map(|name| ["-p", name])))
+    };
+    clean()?;
+    let installed = process::run(&mut outside.cargo(&outside.folder, &install));
+    clean()?;
+    installed?;
     supervise(Command::new(outside.warmlane()).arg("demo").current_dir(&outside.folder))
 }
 

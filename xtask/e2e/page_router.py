@@ -8,7 +8,7 @@ from playwright.sync_api import Page, expect
 
 from browser import Stage, plot
 from harness import Router, SimEngine, free_port, until
-from traffic import open_chat
+from traffic import chat, open_chat
 
 TOKEN = "let-me-in"
 
@@ -129,6 +129,35 @@ def token(stage: Stage) -> None:
             expect(other_tab.locator("#login")).to_be_visible()
 
 
+def metrics_token(stage: Stage) -> None:
+    """a metrics token without an admin token"""
+    with Router(stage.binary, [], "--metrics-token", TOKEN) as router:  # noqa: SIM117
+        with stage.visit(router, tolerated="401") as page:
+            expect(page.locator("#login")).to_contain_text("--metrics-token")
+            expect(page.locator("#status")).to_have_text("locked")
+            page.fill("#token", TOKEN)
+            page.press("#token", "Enter")
+            expect(page.get_by_text("No workers yet")).to_be_visible()
+
+
+def trouble_without_errors(stage: Stage) -> None:
+    """clients that leave, and a model without a worker, are said though no request has an error"""
+    with SimEngine(stage.binary) as one, SimEngine(stage.binary, "--model", "second") as other:
+        with Router(stage.binary, [one.url, other.url]) as router, stage.visit(router) as page:
+            status = page.locator("#status")
+            expect(page.locator("#worker-counts")).to_have_text("2 healthy")
+            expect(status).to_have_text("live")
+            with open_chat(router.url(), "leaves"):
+                expect(page.locator("#kinds")).to_contain_text("running 1")
+            expect(status).to_have_text("clients are leaving")
+            assert chat(router.url(), "Hi").status == 200
+            expect(status).to_have_text("live")
+            other.kill()
+            router.wait_until("it was down", lambda: "down" in str(router.workers()))
+            expect(status).to_have_text("a model has no worker")
+            expect(page.locator("#trouble")).to_have_text("No healthy worker serves second.")
+
+
 class BlankSite(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         self.send_response(200)
@@ -159,4 +188,4 @@ def foreign_page(stage: Stage) -> None:
         assert router.workers()[0]["state"] == "healthy"
 
 
-CHECKS = (frozen_restarted_and_closing, token, foreign_page)
+CHECKS = (frozen_restarted_and_closing, token, metrics_token, trouble_without_errors, foreign_page)

@@ -8,7 +8,7 @@ import { sampleOf } from "./metrics.js";
 import { learnNames } from "./names.js";
 import { paintPlots } from "./plots.js";
 import { markPicked, onFilterChange, pickSearched, refreshRequests } from "./requests.js";
-import { noteAnswer, noteRefresh, noteSilence, showLocked } from "./status.js";
+import { noteAnswer, noteRefresh, noteSilence, noteWorkers, showLocked } from "./status.js";
 import { refreshStory, setOutOfTouch } from "./story.js";
 import { showWorkers } from "./workers.js";
 
@@ -25,6 +25,8 @@ async function listen() {
   const watchdog = setInterval(() => loseTouch(null), SILENCE_MS);
   try {
     const status = await getStatus();
+    // With only a metrics token, the router answers this question while it refuses others.
+    if (!login.hidden) return;
     noteAnswer(status);
     showCounts(status);
     // A router that has restarted has forgotten its open requests, and that cannot wait for a refresh.
@@ -52,6 +54,7 @@ async function refreshAll() {
   main.hidden = !login.hidden;
   learnNames(workers.map((worker) => worker.name));
   showWorkers(workers);
+  noteWorkers(workers);
   addSample(sampleOf(metrics, status), status.started_unix_ms);
   paintPlots();
   await refreshRequestsAndStory();

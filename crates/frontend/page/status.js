@@ -4,7 +4,7 @@ import { byId, say, write } from "./dom.js";
 import { clock } from "./format.js";
 import { errorName } from "./outcomes.js";
 
-/** @import { Status, Tally } from "./types.js" */
+/** @import { Status, Tally, Worker } from "./types.js" */
 /** @typedef {{word: string, tone: "good" | "warn" | "bad" | "", sentence?: string}} Condition */
 
 /** Errors count as the present for this long after the last one. */
@@ -16,11 +16,19 @@ let lastRefresh = 0;
 let silence = null;
 /** @type {Condition | null} */
 let staleness = null;
+/** @type {string[]} */
+let unserved = [];
 
 /** @param {Status} status */
 export function noteAnswer(status) {
   [lastAnswer, silence] = [status, null];
   show();
+}
+
+/** Finds the models whose every worker is out of use. @param {Worker[]} workers */
+export function noteWorkers(workers) {
+  const served = new Set(workers.flatMap((worker) => (worker.state === "healthy" ? worker.models : [])));
+  unserved = [...new Set(workers.flatMap((worker) => worker.models))].filter((model) => !served.has(model));
 }
 
 /** @param {unknown} error `null` while an answer is only late. */
@@ -73,13 +81,25 @@ function conditionOf({ closing, not_ready, requests }) {
   if (not_ready) return { word: "not ready", tone: "bad", sentence: `The router cannot serve: ${not_ready}.` };
 
   const recent = requests.ended.filter((tally) => tally.last_ms_ago < RECENT_MS);
+  const hasServed = recent.some(({ outcome }) => outcome === "completed" || outcome === "unseen");
   // Clients' own mistakes are worth a warning only while nothing else gets through.
-  const isServing = requests.running > 0 || recent.some((tally) => tally.cause === null);
+  const isServing = requests.running > 0 || hasServed;
   const isOwnMistake = (/** @type {Tally} */ { outcome, status }) =>
     outcome === "invalid" || (outcome === "rejected" && status !== null && status < 500 && status !== 429);
   const errors = recent.filter((tally) => tally.cause !== null && !(isServing && isOwnMistake(tally)));
-  if (errors.length === 0) return { word: "live", tone: "good" };
-  const word = errors.some((tally) => tally.outcome === "failed") ? "requests are failing" : "rejecting requests";
-  const sentence = `Errors in the last ${RECENT_MS / 1000} seconds: ${errors.map(errorName).join(", ")}.`;
-  return { word, tone: errors.every(isOwnMistake) ? "warn" : "bad", sentence };
+  const lately = `in the last ${RECENT_MS / 1000} seconds`;
+  if (errors.length > 0) {
+    const word = errors.some((tally) => tally.outcome === "failed") ? "requests are failing" : "rejecting requests";
+    const sentence = `Errors ${lately}: ${errors.map(errorName).join(", ")}.`;
+    return { word, tone: errors.every(isOwnMistake) ? "warn" : "bad", sentence };
+  }
+  if (unserved.length > 0) {
+    return { word: "a model has no worker", tone: "bad", sentence: `No healthy worker serves ${unserved.join(", ")}.` };
+  }
+  // This is how overload looks when clients give up before the queue does.
+  if (!hasServed && recent.some(({ outcome }) => outcome === "cancelled")) {
+    const sentence = `No request was completed ${lately}, and some clients left before their replies ended.`;
+    return { word: "clients are leaving", tone: "warn", sentence };
+  }
+  return { word: "live", tone: "good" };
 }

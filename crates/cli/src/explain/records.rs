@@ -1,5 +1,5 @@
 //! Writes a router's record of a request as the rows that its log would hold at DEBUG. One reader
-//! then serves both, and so their accounts cannot drift apart.
+//! then serves both. A record also has the status and the code that the client got, which a log lacks.
 
 use std::time::{Duration, UNIX_EPOCH};
 

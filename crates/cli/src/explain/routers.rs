@@ -22,15 +22,20 @@ const LATEST: &str = "/admin/requests?candidates=true&limit=100";
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 /// An admin port as people write it: a URL, a host and a port, or a port of this machine.
-pub(super) fn address(text: &str) -> Result<Address, SpecError> {
-    match text.trim_start_matches(':').parse::<u16>() {
+pub(super) fn address(text: &str) -> Result<Address, String> {
+    let address = match text.trim_start_matches(':').parse::<u16>() {
         Ok(port) => format!("127.0.0.1:{port}").parse(),
         Err(_) => text.parse(),
-    }
+    };
+    address.map_err(|error| match error {
+        SpecError::Credentials => "an admin port takes no password; give --admin-token".to_owned(),
+        SpecError::Url { why, .. } => why.to_owned(),
+        error => error.to_string(),
+    })
 }
 
 pub(super) struct Routers<'a> {
-    addresses: &'a [Address],
+    addresses: Vec<&'a Address>,
     token: Option<&'a str>,
 }
 
@@ -46,7 +51,14 @@ struct Status {
 }
 
 impl<'a> Routers<'a> {
-    pub(super) fn new(addresses: &'a [Address], token: Option<&'a str>) -> Self {
+    pub(super) fn new(named: &'a [Address], token: Option<&'a str>) -> Self {
+        // A router that is named twice would have each of its requests counted twice.
+        let mut addresses = Vec::new();
+        for address in named {
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
         Self { addresses, token: token.map(str::trim).filter(|token| !token.is_empty()) }
     }
 
@@ -60,7 +72,7 @@ impl<'a> Routers<'a> {
             return Ok(timeline);
         }
         let mut starts = Vec::new();
-        for router in self.addresses {
+        for router in &self.addresses {
             let Status { started_unix_ms } = self.get(router, "/admin/status").await?;
             let started = format_rfc3339_seconds(UNIX_EPOCH + since_epoch(started_unix_ms));
             starts.push(format!("{router} has run since {started}"));
@@ -88,7 +100,7 @@ impl<'a> Routers<'a> {
     /// The requests that each router lists at `path`, as a log.
     async fn rows(&self, path: &str) -> anyhow::Result<String> {
         let mut log = String::new();
-        for router in self.addresses {
+        for router in &self.addresses {
             let Listing { requests, matching } = self.get(router, path).await?;
             if matching > requests.len() {
                 let shown = requests.len();

@@ -138,6 +138,8 @@ async fn a_router_tells_of_requests_that_are_open_or_were_refused() {
         let said = explain(&["--router", &router.admin, "--request-id", id]).await.unwrap();
         assert!(said.contains(part) && !said.contains("no finished row"), "{said}");
     }
+    let twice = explain(&["--router", &router.admin, "--router", &router.admin]).await.unwrap();
+    assert_eq!(twice, explain(&["--router", &router.admin]).await.unwrap());
 }
 
 #[tokio::test]
@@ -156,6 +158,7 @@ async fn each_failure_to_ask_a_router_names_its_cause() {
         (&["--router", &router.admin][..], "needs its admin token"),
         (&["--router", &router.admin, "--admin-token=wrong"], "refuses the admin token"),
         (&["--router", &router.admin, "--admin-token=secret"], "or has been forgotten"),
+        (&["--router", &format!("http://me:pw@127.0.0.1:{closed}")], "give --admin-token"),
         (&["--router", &router.public], "Give the router's admin port"),
         (&["--router", &closed], "cannot reach a router's admin port at http://127.0.0.1:"),
         (&[&format!("http://{}", router.admin)], "put --router before it"),

@@ -79,13 +79,10 @@ impl Frontend {
         if longest.is_zero() || !arrival.may_wait || hints.and_then(Hints::pin).is_some() {
             return Ok(Duration::ZERO);
         }
-        let Some(model) = self.model_without_worker(model_of(&arrival.call)?.as_deref()) else {
+        let name = model_of(&arrival.call)?;
+        let Some(model) = self.model_without_worker(name.as_deref(), &arrival.caller) else {
             return Ok(Duration::ZERO);
         };
-        // Such a request must neither wait nor make an autoscaler start a worker.
-        if !self.may_use(&model, &arrival.caller) {
-            return Ok(Duration::ZERO);
-        }
         subject.model = Some(model.as_str().into());
         let Some(place) = self.cold_starts.join(&model) else {
             let message = format!("too many requests wait for a worker of {}", quoted(&model));

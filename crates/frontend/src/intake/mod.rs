@@ -25,6 +25,7 @@ use warmlane_scheduler::Ask;
 pub(crate) use self::cold_start::ColdStarts;
 pub(crate) use self::lanes::Lanes;
 use self::lanes::Work;
+pub(crate) use self::model::model_of;
 pub(crate) use self::views::TokenizeCounts;
 use self::views::Views;
 use crate::body;
@@ -97,7 +98,12 @@ impl Frontend {
     ) -> Result<(Arc<Route>, Job<Call>), ApiError> {
         let waited = self.wait_for_worker(subject, &arrival).await?;
         let Arrival { call, caller, hints, received, .. } = arrival;
-        let (call, in_turn) = self.route_call(call, &caller)?;
+        let model = model_of(&call)?;
+        let (call, in_turn) =
+            self.route_call(call, model.as_deref(), &caller).inspect_err(|_| {
+                // The refusal of a model that lacks its workers is counted under that model.
+                subject.model = self.model_without_worker(model.as_deref(), &caller).map(Arc::from);
+            })?;
         self.count_use(&in_turn.card().id);
         subject.model = Some(in_turn.card().id.as_str().into());
         let mut ask = Ask::new(subject.request_id.clone(), Default::default());

@@ -19,13 +19,14 @@ pub(crate) struct Found {
 }
 
 impl Frontend {
-    /// Finds the route for `call`, and has it sent under the model's real name.
+    /// Finds the route for `call`, which names `model`, and has it sent under the model's real name.
     pub(crate) fn route_call(
         &self,
         call: Call,
+        model: Option<&str>,
         caller: &Caller,
     ) -> Result<(Call, Arc<Route>), ApiError> {
-        let Found { route, real_name } = self.find_model(model_of(&call)?.as_deref(), caller)?;
+        let Found { route, real_name } = self.find_model(model, caller)?;
         // SGLang also takes an adapter from here, and one for each prompt of a batch.
         if caller.models().is_some()
             && call.body().get("lora_path").is_some_and(|json| json != "null")
@@ -76,16 +77,22 @@ impl Frontend {
         if self.may_use(model, caller) { Ok(()) } else { Err(not_allowed(Some(model))) }
     }
 
-    /// The real name of the known model that `name` stands for, if no worker can serve it now.
-    pub(crate) fn model_without_worker(&self, name: Option<&str>) -> Option<String> {
+    /// The real name of the known model that `name` stands for, if `caller` may use it and no worker
+    /// can serve it now.
+    pub(crate) fn model_without_worker(
+        &self,
+        name: Option<&str>,
+        caller: &Caller,
+    ) -> Option<String> {
         let (real_name, route) = self.look_up(name);
         let known = &self.api.known_models;
-        match (route, real_name.as_deref().or(name)) {
+        let model = match (route, real_name.as_deref().or(name)) {
             (Ok(route), _) => (!route.pools().can_serve()).then(|| route.card().id.clone()),
             (Err(_), Some(name)) => self.known_as(name).map(str::to_owned),
             (Err(RouteError::NoModels), None) if known.len() == 1 => known.first().cloned(),
             (Err(_), None) => None,
-        }
+        };
+        model.filter(|model| self.may_use(model, caller))
     }
 
     /// Whether no worker can serve the model whose real name is `model`.
@@ -163,7 +170,7 @@ fn not_allowed(name: Option<&str>) -> ApiError {
 }
 
 /// The model that `call` names, if any.
-pub(super) fn model_of(call: &Call) -> Result<Option<String>, ApiError> {
+pub(crate) fn model_of(call: &Call) -> Result<Option<String>, ApiError> {
     let Some(json) = call.body().get("model") else { return Ok(None) };
     let name: Option<String> = serde_json::from_str(json)
         .map_err(|_| ApiError::bad_request("invalid_model", "`model` must be a string"))?;

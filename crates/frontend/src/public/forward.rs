@@ -21,7 +21,7 @@ use crate::error::{ApiError, Shape, failure_response};
 use crate::frontend::Frontend;
 use crate::hints::{Hints, WORKER};
 use crate::identity::{REQUEST_ID, new_id, offered_id, span_for};
-use crate::intake::{Arrival, kind_of};
+use crate::intake::{Arrival, kind_of, model_of};
 use crate::tenant::{Caller, Permit, no_such_response};
 use crate::visit::Visit;
 
@@ -183,7 +183,9 @@ fn any_workers(
         routes.retain(|route| frontend.may_use(&route.card().id, caller));
         (call, routes)
     } else {
-        frontend.route_call(call, caller).map(|(call, route)| (call, vec![route]))?
+        let model = model_of(&call)?;
+        let (call, route) = frontend.route_call(call, model.as_deref(), caller)?;
+        (call, vec![route])
     };
     if let Some(pinned) = pinned {
         // llama.cpp answers with its own model, whichever a request names.

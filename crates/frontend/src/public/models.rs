@@ -49,12 +49,10 @@ pub(super) async fn one(
 
 /// A model that the operator has named is shown without workers too, or no client would ask for it.
 fn card_of(frontend: &Frontend, name: &str, caller: &Caller) -> Result<Value, ApiError> {
-    let is_named = |model: String| {
-        frontend.api.known_models.contains(&model) && frontend.may_use(&model, caller)
-    };
+    let is_named = |model: String| frontend.api.known_models.contains(&model);
     match frontend.find_model(Some(name), caller) {
         Ok(found) => Ok(card(name, Some(&found.route))),
-        Err(_) if frontend.model_without_worker(Some(name)).is_some_and(is_named) => {
+        Err(_) if frontend.model_without_worker(Some(name), caller).is_some_and(is_named) => {
             Ok(card(name, None))
         }
         Err(error) => Err(error),

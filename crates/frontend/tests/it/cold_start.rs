@@ -48,6 +48,15 @@ async fn a_model_that_is_named_or_has_just_lost_its_workers_gets_503_and_any_oth
         assert_eq!(chat(&rig, model, &[]).await.error(), "503 no_worker", "{model}");
     }
     assert_eq!(chat(&rig, "never", &[]).await.error(), "404 model_not_found");
+    let metrics = rig.admin(request("GET /metrics", &[], "")).await.text;
+    let refusals = metrics.lines().filter(|line| line.starts_with("warmlane_model_rejections"));
+    let refusals = Vec::from_iter(refusals.filter(|line| !line.ends_with(" 0")));
+    for (model, count) in [("m", " 2"), ("leaves", " 1")] {
+        let label = format!("model=\"{model}\"");
+        let is_its = |line: &&str| line.contains(&label) && line.contains("no_worker");
+        assert!(refusals.iter().any(|line| is_its(line) && line.ends_with(count)), "{refusals:?}");
+    }
+    assert!(!metrics.contains("never"), "{metrics}");
 
     let cards = get(&rig, "/v1/models").await.json();
     let ids = Vec::from_iter(cards["data"].as_array().unwrap().iter().map(|card| &card["id"]));

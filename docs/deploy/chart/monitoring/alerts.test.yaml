@@ -125,6 +125,27 @@ tests:
               summary: 10% of the requests for a fail.
               description: Every attempt failed, or the stream broke. `warmlane explain` names the workers and the causes.
 
+  - name: most clients of one model leave, and a few of another
+    interval: 1m
+    input_series:
+      - series: 'warmlane_model_requests_total{job="warmlane", instance="r1", model="a", outcome="cancelled"}'
+        values: 0+80x20
+      - series: 'warmlane_model_requests_total{job="warmlane", instance="r1", model="a", outcome="completed"}'
+        values: 0+20x20
+      - series: 'warmlane_model_requests_total{job="warmlane", instance="r1", model="b", outcome="cancelled"}'
+        values: 0+20x20
+      - series: 'warmlane_model_requests_total{job="warmlane", instance="r1", model="b", outcome="completed"}'
+        values: 0+80x20
+    alert_rule_test:
+      - {alertname: WarmlaneClientsLeaving, eval_time: 9m, exp_alerts: []}
+      - alertname: WarmlaneClientsLeaving
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: warmlane, model: a}
+            exp_annotations:
+              summary: Clients give up 80% of their requests for a.
+              description: Their timeouts may be shorter than the wait. Compare the time in the queue on the dashboard.
+
   - name: the queue refuses one tenant, and clients without one
     interval: 1m
     input_series:

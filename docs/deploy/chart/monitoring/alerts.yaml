@@ -58,6 +58,18 @@ groups:
           summary: '{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail.'
           description: Every attempt failed, or the stream broke. `warmlane explain` names the workers and the causes.
 
+      # Clients that give up before the queue's bound get no 429, and have no time to a first token.
+      - alert: WarmlaneClientsLeaving
+        expr: |
+          sum by (job, model) (rate(warmlane_model_requests_total{job=~".*warmlane.*", outcome="cancelled"}[5m]))
+            / sum by (job, model) (rate(warmlane_model_requests_total{job=~".*warmlane.*", outcome=~"completed|cancelled"}[5m]))
+            > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Clients give up {{ $value | humanizePercentage }} of their requests for {{ $labels.model }}.
+          description: Their timeouts may be shorter than the wait. Compare the time in the queue on the dashboard.
+
       - alert: WarmlaneQueueOverflowing
         expr: |
           sum by (job, model, tenant) (rate(warmlane_model_rejections_total{job=~".*warmlane.*", reason=~"depth|tokens|wait|queue_depth"}[5m]))

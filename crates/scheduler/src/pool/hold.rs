@@ -32,8 +32,9 @@ use crate::prefill::after;
 
 /// No hold outlasts the prefill of this many tokens, so none can cap a worker's throughput.
 const LONGEST_HOLD_TOKENS: f64 = 65_536.0;
-/// A prefill shorter than this many engine steps delays nobody much, and is not held.
-const SLIGHT_STEPS: f64 = 3.0;
+/// A prefill shorter than this many engine steps delays nobody much, and is not held. Engines
+/// compute many such prompts in one step, so letting them in one at a time would cap throughput.
+const SLIGHT_STEPS: f64 = 10.0;
 /// A new request pauses for this part of its own prefill.
 const PAUSE_FRACTION: f64 = 0.01;
 /// A pause of fewer seconds than this, which is the resolution of tokio's timers, is skipped.

@@ -192,6 +192,38 @@ fn a_burst_with_a_common_prompt_warms_every_worker() {
 }
 
 #[test]
+fn a_shared_prefix_is_copied_to_an_idle_worker_but_not_to_one_that_is_as_busy() {
+    for (others, winner) in [(0, "w1"), (24, "w0")] {
+        let mut fleet = Fleet::trained(&[GPU; 2], |_| ());
+        for (worker, prefix, requests) in [("w0", 0..4000, 28), ("w1", 5000..9000, others)] {
+            for _ in 0..requests {
+                let mut ask = chat(&[prefix.clone(), fleet.fresh(400)]);
+                ask.pin = Some(worker.into());
+                let grant = fleet.bench.place(&ask);
+                let prefill = fleet.prefill_time(&grant);
+                fleet.bench.now += prefill;
+                fleet.bench.pool.first_token(grant.booking, fleet.bench.now);
+            }
+        }
+        let next = chat(&[0..4000, fleet.fresh(400)]);
+        let decision = fleet.bench.pool.query(&next, fleet.bench.now).unwrap();
+        let copy = decision.scorecard().row(1).term("cost_prefill").unwrap();
+        assert_eq!(copy > (GPU * 3500).as_secs_f64(), winner == "w0", "{decision:?}");
+        assert_eq!(decision.winner().worker(), winner, "{decision:?}");
+    }
+}
+
+/// An engine computes many short prompts in one step, so it must be given them together.
+#[test]
+fn prompts_of_a_few_steps_are_not_let_in_one_at_a_time() {
+    let mut fleet = Fleet::trained(&[GPU], |_| ());
+    for _ in 0..20 {
+        let ask = fleet.cold(1000);
+        assert_eq!(fleet.bench.place(&ask).waited, Duration::ZERO);
+    }
+}
+
+#[test]
 fn a_short_prompt_overtakes_a_held_one_and_a_slight_one_is_not_held() {
     let mut fleet = Fleet::trained(&[GPU], |_| ());
     let [first, long, short, slight] = [20_000, 10_000, 3000, 100].map(|n| fleet.cold(n));

@@ -26,14 +26,11 @@ const TERMS: &[&str] = &[
 
 /// A request sits out the step that is under way, and then its own.
 const STEPS: f64 = 2.0;
-/// The KV that a running request is taken to hold beyond what the ledger shows.
-const OUTPUT_TOKENS: f64 = 256.0;
 /// A prefill stalls each request that is decoding there. This much of that time is charged.
-const STALL: f64 = 0.04;
+const STALL: f64 = 0.02;
 /// This much of the time that is spent decoding is charged. It decides among workers that would give
-/// the first token about equally soon. At four times this, many samples of one prompt got that token
-/// over a tenth later.
-const DECODE: f64 = 0.005;
+/// the first token about equally soon. More than this delays first tokens, and gains little in return.
+const DECODE: f64 = 0.002;
 /// Past this part of its capacity, a worker evicts what is still wanted, and soon cannot admit.
 const FULL: f64 = 0.8;
 /// Each token of KV past that part costs as much as computing this many tokens.
@@ -48,7 +45,18 @@ const THRASHING: f64 = 1.2;
 const EVICTION: f64 = 5.0;
 /// A prefix that running requests share is likely to bring this many times their work again, which a
 /// copy of it would take a part of. More makes copies of prefixes that are only briefly popular.
-const FUTURE_SHARERS: f64 = 1.5;
+const FUTURE_SHARERS: f64 = 3.0;
+/// A copy takes over such work only while the warmest worker has over this many times the load of
+/// the copy's worker. Between workers that are about as busy, it would only take up memory.
+const IMBALANCE: f64 = 1.3;
+/// Repeating work that a warmer worker has done takes time from the whole fleet, so this part of it
+/// is charged a second time.
+const REPEAT: f64 = 0.5;
+/// That part grows by this much with each running request, as a busy worker's time is dearer.
+const REPEAT_PER_REQUEST: f64 = 0.3;
+/// Replies of more tokens than this keep many requests running on a worker that has time to spare, so
+/// each of them counts for less there.
+const SHORT_REPLY: f64 = 150.0;
 /// A worker with less than this share of the recent requests is underused. An even share is 1.
 const UNDERUSED: f64 = 0.5;
 /// A worker with more than this share is crowded.
@@ -69,16 +77,33 @@ impl Latency {
     fn cached_tokens(&self, one: &Candidate) -> f64 {
         f64::from(one.device_tokens) + self.tiers.offloaded_tokens(one)
     }
+
+    /// The most tokens that any candidate has cached, and the least load among those that have them.
+    fn warmest(&self, candidates: &[Candidate]) -> (f64, f64) {
+        let (mut most_cached, mut least_load) = (0.0, f64::INFINITY);
+        for one in candidates {
+            let cached = self.cached_tokens(one);
+            if cached >= most_cached {
+                let load = f64::from(one.requests) * one.slowness;
+                if cached > most_cached || load < least_load {
+                    (most_cached, least_load) = (cached, load);
+                }
+            }
+        }
+        (most_cached, least_load)
+    }
 }
 
 impl Policy for Latency {
     fn score(&self, context: &Context, candidates: &[Candidate]) -> Scorecard {
         let Context { timing, common_tokens, .. } = *context;
-        let most_cached = candidates.iter().map(|one| self.cached_tokens(one)).fold(0.0, larger);
+        let (most_cached, warm_load) = self.warmest(candidates);
 
         let mut card = Scorecard::new(NAME, TERMS, candidates.len());
         // Where requests are seldom followed up, a full cache holds little that will be missed.
         let eviction_price = EVICTION * context.follow_up_chance;
+        let repeat_per_request =
+            REPEAT_PER_REQUEST * SHORT_REPLY / larger(SHORT_REPLY, context.output_tokens);
         let mut shared = SharedCosts::default();
         for one in candidates {
             let cached = self.cached_tokens(one);
@@ -86,7 +111,7 @@ impl Policy for Latency {
             if one.prompt_tokens != shared.prompt_tokens {
                 shared = SharedCosts::new(context, one.prompt_tokens, most_cached);
             }
-            let SharedCosts { least_work, own_token, sharers_work, .. } = shared;
+            let SharedCosts { least_work, own_token, sharer_work, .. } = shared;
             // Later conversations will reuse a popular prefix that is copied to an underused
             // worker. So that worker is priced as if it held the prefix already.
             let free =
@@ -99,15 +124,17 @@ impl Policy for Latency {
                 // A copy of a prefix also serves the later requests that share it. So this request
                 // pays only a part, which is smaller the more work those bring.
                 let copy = work - least_work;
-                let own_part = copy / (copy + sharers_work);
+                let movable = warm_load / one.slowness - IMBALANCE * requests;
+                let sharers = larger(0.0, smaller(movable, context.sharers));
+                let own_part = copy / (copy + sharers * sharer_work);
                 work = least_work + own_part * copy;
-                // Repeating work that a warmer worker has done takes time from the whole fleet. So
-                // it is charged a second time.
-                others = own_part * (copy + STEPS * timing.overhead);
+                let repeat = (REPEAT + repeat_per_request * requests) * copy;
+                others = own_part * (repeat + STEPS * timing.overhead);
             }
             others += STALL * requests * work;
 
-            let outputs = OUTPUT_TOKENS * requests;
+            // The ledger shows prompts, and each running request will add a reply to its own.
+            let outputs = context.output_tokens * requests;
             let step = timing.step(one.context_tokens + outputs);
             let wait = one.backlog_seconds + STEPS * one.slowness * step;
             let prefill = one.slowness * work;
@@ -159,8 +186,8 @@ struct SharedCosts {
     least_work: f64,
     /// What the request adds to each step while it decodes.
     own_token: f64,
-    /// The work that later requests with the same prefix should bring to each worker that holds it.
-    sharers_work: f64,
+    /// The later work that each running request with the same prefix stands for.
+    sharer_work: f64,
 }
 
 impl SharedCosts {
@@ -169,8 +196,8 @@ impl SharedCosts {
         let least_work = work_after(context, most_cached, prompt);
         let own_token = timing.per_token + timing.per_active_token * prompt;
         let decode = context.output_tokens * own_token;
-        let sharers_work = FUTURE_SHARERS * context.sharers * (least_work + decode);
-        Self { prompt_tokens, least_work, own_token, sharers_work }
+        let sharer_work = FUTURE_SHARERS * (least_work + decode);
+        Self { prompt_tokens, least_work, own_token, sharer_work }
     }
 }
 
@@ -190,4 +217,10 @@ fn crowdedness(share: f64) -> f64 {
 #[inline]
 fn larger(one: f64, other: f64) -> f64 {
     if other > one { other } else { one }
+}
+
+/// The smaller of two numbers, as [`larger`] is the larger.
+#[inline]
+fn smaller(one: f64, other: f64) -> f64 {
+    if other < one { other } else { one }
 }

@@ -74,7 +74,7 @@ impl Case {
         fleet.silent_share = if rng.f64() < 0.15 { 0.3 } else { 0.0 };
         fleet.uneven_steps = rng.f64() < 0.3;
         fleet.reply_delay = Duration::from_millis(if rng.bool() { 10 } else { 0 });
-        Self { name: format!("random-{seed}"), load: 0.3 + 0.7 * rng.f64(), ..case }
+        Self { name: format!("random-{seed}"), ..case }
     }
 }
 

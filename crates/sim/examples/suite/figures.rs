@@ -44,6 +44,7 @@ impl fmt::Display for Runs {
 
 pub(crate) struct Comparison {
     pub(crate) name: String,
+    pub(crate) description: String,
     /// The requests a second under each seed.
     pub(crate) rates: Vec<f64>,
     pub(crate) judged: Runs,

@@ -93,22 +93,19 @@ fn compare(
     let runs = |policy: &str| Runs { policy: policy.to_owned(), ..Runs::default() };
     let mut judged = runs(&args.policy);
     let mut baselines = Vec::from(BASELINES.map(runs));
-    let mut rates = Vec::new();
+    let (mut rates, mut description) = (Vec::new(), String::new());
     for &seed in seeds {
         let Some(mut trial) = runner.trial(&case, seed)? else { return Ok(None) };
         let speedup = match args.rate {
             Some(rate) => rate / trial.rate(1.0),
-            // Some random traffic meets the SLO at every rate or at none. It runs at its own speed.
-            None if args.random.is_some() => {
-                trial.rough_limit(REFERENCE).unwrap_or(1.0) * case.load * args.load
-            }
             None => {
-                trial.limit(REFERENCE, 1.0).ok_or("there is no operating point")?
-                    * case.load
-                    * args.load
+                // Some random traffic meets the SLO at every rate or at none. It runs at its own speed.
+                let limit = trial.limit(REFERENCE, 1.0).or(args.random.map(|_| 1.0));
+                limit.ok_or("there is no operating point")? * case.load * args.load
             }
         };
         rates.push(trial.rate(speedup));
+        description = trial.describe();
         for runs in baselines.iter_mut().chain([&mut judged]) {
             runs.summaries.push(trial.run(&runs.policy, speedup));
             if args.rates {
@@ -120,12 +117,13 @@ fn compare(
     if let Some(path) = &args.keep {
         runner.save(path)?;
     }
-    Ok(Some(Comparison { name: case.name, rates, judged, baselines }))
+    Ok(Some(Comparison { name: case.name, description, rates, judged, baselines }))
 }
 
 fn print(comparison: &Comparison, args: &Args) {
     println!("{comparison}");
     if args.verbose || args.rates {
+        println!("    {}", comparison.description);
         for runs in comparison.baselines.iter().chain([&comparison.judged]) {
             println!("    {runs}");
         }

@@ -6,9 +6,10 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use warmlane_scheduler::{Settings, policy_named};
-use warmlane_sim::{SLO_TARGET, Summary, Trace, highest_speedup};
+use warmlane_sim::{Summary, Trace, TraceRequest, highest_speedup};
 
 use crate::cases::{Case, Traffic};
+use crate::figures::mean;
 use crate::recorded::Recording;
 use crate::{BASELINES, Result};
 
@@ -63,6 +64,28 @@ impl Trial<'_> {
         self.trace.rate().unwrap_or(f64::INFINITY) * speedup
     }
 
+    /// The fleet and the traffic in a line, as a random case's name says nothing of them.
+    pub(crate) fn describe(&self) -> String {
+        let (fleet, requests) = (&self.case.fleet, self.trace.requests());
+        let length = |of: fn(&TraceRequest) -> u32| mean(requests.iter().map(|one| of(one).into()));
+        let traits = [
+            (fleet.workers.iter().any(|one| *one != fleet.slo_profile), "some slow, "),
+            (!fleet.cache_events, "no events, "),
+            (!fleet.streamed, "unstreamed, "),
+            (fleet.streamed && fleet.silent_share > 0.0, "some silent, "),
+            (fleet.uneven_steps, "uneven steps, "),
+        ];
+        let traits: String = traits.iter().filter(|(has, _)| *has).map(|(_, text)| *text).collect();
+        format!(
+            "{} workers of {} tokens, {traits}{} conversations, prompts of {:.0}, replies of {:.0}",
+            fleet.workers.len(),
+            fleet.kv_tokens,
+            self.trace.conversations().count(),
+            length(TraceRequest::prompt_tokens),
+            length(TraceRequest::output_tokens),
+        )
+    }
+
     pub(crate) fn run(&mut self, policy: &str, speedup: f64) -> Summary {
         let key = format!("{} {policy} seed {} x{speedup}", self.case.name, self.seed);
         if let Some(summary) = self.kept.get(&key) {
@@ -77,18 +100,6 @@ impl Trial<'_> {
             self.kept.insert(key, summary);
         }
         summary
-    }
-
-    /// The highest power of two that is a speed-up at which `policy` meets the SLO, if there is one
-    /// within reach. This takes a third of the replays of [`limit`](Self::limit).
-    pub(crate) fn rough_limit(&mut self, policy: &str) -> Option<f64> {
-        let mut passes = |power| self.run(policy, 2_f64.powi(power)).slo_attainment >= SLO_TARGET;
-        let power = if passes(3) {
-            (4..10).find(|&power| !passes(power))? - 1
-        } else {
-            (-5..3).rev().find(|&power| passes(power))?
-        };
-        Some(2_f64.powi(power))
     }
 
     /// The highest speed-up at which `policy` meets the SLO, if there is one.

@@ -75,7 +75,12 @@ impl Latency {
 
     #[inline]
     fn cached_tokens(&self, one: &Candidate) -> f64 {
-        f64::from(one.device_tokens) + self.tiers.offloaded_tokens(one)
+        let on_device = f64::from(one.device_tokens);
+        // Few candidates have any in a slower tier, and all else that is priced waits for this sum.
+        if one.host_tokens | one.disk_tokens == 0 {
+            return on_device;
+        }
+        on_device + self.tiers.offloaded_tokens(one)
     }
 
     /// The most tokens that any candidate has cached, and the least load among those that have them.
@@ -106,28 +111,24 @@ impl Policy for Latency {
             REPEAT_PER_REQUEST * SHORT_REPLY / larger(SHORT_REPLY, context.output_tokens);
         let mut shared = SharedCosts::default();
         for one in candidates {
-            let cached = self.cached_tokens(one);
-            let (prompt, requests) = (f64::from(one.prompt_tokens), f64::from(one.requests));
-            if one.prompt_tokens != shared.prompt_tokens {
-                shared = SharedCosts::new(context, one.prompt_tokens, most_cached);
+            let requests = f64::from(one.requests);
+            let key = (one.prompt_tokens, self.cached_tokens(one), one.share < UNDERUSED);
+            if Some(key) != shared.key {
+                shared = SharedCosts::new(context, key, most_cached);
             }
-            let SharedCosts { least_work, own_token, sharer_work, .. } = shared;
-            // Later conversations will reuse a popular prefix that is copied to an underused
-            // worker. So that worker is priced as if it held the prefix already.
-            let free =
-                if one.share < UNDERUSED { common_tokens.map_or(0.0, f64::from) } else { 0.0 };
-            let whole_work = work_after(context, cached, prompt);
-            let mut work =
-                if free > cached { work_after(context, free, prompt) } else { whole_work };
+            let SharedCosts { uncached, overlap, whole_work, mut work, least_work, .. } = shared;
             let mut others = 0.0;
             if work > least_work {
                 // A copy of a prefix also serves the later requests that share it. So this request
                 // pays only a part, which is smaller the more work those bring.
                 let copy = work - least_work;
-                let movable = warm_load / one.slowness - IMBALANCE * requests;
-                let sharers = larger(0.0, smaller(movable, context.sharers));
-                let own_part = copy / (copy + sharers * sharer_work);
-                work = least_work + own_part * copy;
+                let mut own_part = 1.0;
+                if warm_load > IMBALANCE * requests * one.slowness {
+                    let movable = warm_load / one.slowness - IMBALANCE * requests;
+                    let sharers_work = smaller(movable, context.sharers) * shared.sharer_work;
+                    own_part = copy / (copy + sharers_work);
+                    work = least_work + own_part * copy;
+                }
                 let repeat = (REPEAT + repeat_per_request * requests) * copy;
                 others = own_part * (repeat + STEPS * timing.overhead);
             }
@@ -140,13 +141,13 @@ impl Policy for Latency {
             let prefill = one.slowness * work;
             // Each token of the reply takes a step, which also computes a token for each running
             // request. In turn, this request lengthens the steps of each of those.
-            let token_seconds = step + requests * (timing.per_token + own_token);
+            let token_seconds = step + requests * (timing.per_token + shared.own_token);
             let decode = DECODE * context.output_tokens * one.slowness * token_seconds;
             let kv_tokens = one.active_tokens + outputs;
             let excess = kv_tokens + f64::from(one.new_tokens) - FULL * one.capacity_tokens;
             let memory = OVERFLOW * larger(0.0, excess) * timing.per_token;
             // The demand is taken halfway through the prefill.
-            let wanted = kv_tokens + one.paused_tokens + 0.5 * larger(0.0, prompt - cached);
+            let wanted = kv_tokens + one.paused_tokens + 0.5 * uncached;
             let demand = wanted / larger(1.0, one.capacity_tokens);
             let eviction = eviction_price * (demand.clamp(CONTESTED, THRASHING) - CONTESTED) * work;
             // Only a new conversation is steered by share. A follow-up stays with its cache.
@@ -154,7 +155,7 @@ impl Policy for Latency {
                 Some(_) => crowdedness(one.share) * (least_work + STEPS * timing.overhead),
                 None => 0.0,
             };
-            let (overlap, slowness) = (context.blocks(cached), one.slowness);
+            let slowness = one.slowness;
             let waived = slowness * (whole_work - work);
             card.push(
                 one.slot,
@@ -162,7 +163,8 @@ impl Policy for Latency {
                     overlap, slowness, demand, waived, wait, prefill, others, decode, memory,
                     eviction, crowding,
                 ],
-                wait + prefill + others + decode + memory + eviction + crowding,
+                // Sums that do not wait for each other are made side by side.
+                (wait + prefill) + (others + decode) + (memory + crowding + eviction),
             );
         }
         card
@@ -177,11 +179,18 @@ impl Policy for Latency {
     }
 }
 
-/// What is the same for all candidates that see a prompt of one length, which is nearly always all
-/// of them. Times are in seconds.
+/// What is the same for candidates that see a prompt of one length, hold as much of it, and are
+/// underused or not. In a large pool, that is nearly all of them. Times are in seconds.
 #[derive(Clone, Copy, Default)]
 struct SharedCosts {
-    prompt_tokens: u32,
+    /// The prompt's tokens, the cached ones, and whether the candidate is underused.
+    key: Option<(u32, f64, bool)>,
+    uncached: f64,
+    overlap: f64,
+    /// The prefill of all that is not cached.
+    whole_work: f64,
+    /// The part of that prefill that the request is charged for.
+    work: f64,
     /// The prefill on the warmest candidate.
     least_work: f64,
     /// What the request adds to each step while it decodes.
@@ -191,13 +200,24 @@ struct SharedCosts {
 }
 
 impl SharedCosts {
-    fn new(context: &Context, prompt_tokens: u32, most_cached: f64) -> Self {
+    fn new(context: &Context, key: (u32, f64, bool), most_cached: f64) -> Self {
+        let (prompt_tokens, cached, is_underused) = key;
         let (timing, prompt) = (context.timing, f64::from(prompt_tokens));
+        // Later conversations will reuse a popular prefix that is copied to an underused worker. So
+        // that worker is priced as if it held the prefix already.
+        let free = context.common_tokens.filter(|_| is_underused).map_or(0.0, f64::from);
         let least_work = work_after(context, most_cached, prompt);
         let own_token = timing.per_token + timing.per_active_token * prompt;
-        let decode = context.output_tokens * own_token;
-        let sharer_work = FUTURE_SHARERS * (least_work + decode);
-        Self { prompt_tokens, least_work, own_token, sharer_work }
+        Self {
+            key: Some(key),
+            uncached: larger(0.0, prompt - cached),
+            overlap: context.blocks(cached),
+            whole_work: work_after(context, cached, prompt),
+            work: work_after(context, larger(cached, free), prompt),
+            least_work,
+            own_token,
+            sharer_work: FUTURE_SHARERS * (least_work + context.output_tokens * own_token),
+        }
     }
 }
 

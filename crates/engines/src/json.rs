@@ -2,14 +2,11 @@
 //! key order and the spelling of numbers all survive.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::ops::Range;
 
 use serde::Deserialize;
-use serde::de::{Deserializer, Error as _, MapAccess, Visitor};
-use serde_json::value::RawValue;
+use warmlane_json::{MAX_DEPTH, Reader};
 
-const MAX_DEPTH: usize = 128;
 const MAX_FIELDS: usize = 1024;
 
 /// Why a body is not one that the router accepts.
@@ -63,17 +60,8 @@ impl<T: AsRef<str>> Object<T> {
         if !json.trim_ascii_start().starts_with('{') {
             return Err(JsonError::NotAnObject);
         }
-        if nests_too_deeply(json.as_bytes()) {
-            return Err(JsonError::TooDeep);
-        }
-        let found = find_fields(whole).or_else(|error| match with_finite_numbers(whole) {
-            Some(standard) => find_fields(&standard),
-            None => Err(error),
-        });
-        match found {
-            Ok(fields) => Ok(Self { text, fields }),
-            Err(error) => Err(JsonError::Syntax(error.to_string())),
-        }
+        let fields = find_fields(whole, Reader::new(json))?;
+        Ok(Self { text, fields })
     }
 
     /// The text that was parsed.
@@ -88,7 +76,12 @@ impl<T: AsRef<str>> Object<T> {
 
     /// The JSON text of `key`'s value. Of several, the last counts, as it does for the engines.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.fields().rfind(|(name, _)| *name == key).map(|(_, value)| value)
+        let text = self.text.as_ref();
+        // Most keys differ in length, which takes no look at the text.
+        let may_match =
+            |field: &&Field| field.key.len() == key.len() + 2 || field.unescaped.is_some();
+        let field = self.fields.iter().filter(may_match).rfind(|field| self.key(field) == key)?;
+        Some(&text[field.value.clone()])
     }
 
     /// `key`'s value, if it is there and is a `V`.
@@ -170,83 +163,28 @@ impl Edits {
     }
 }
 
-fn find_fields(whole: &str) -> serde_json::Result<Vec<Field>> {
-    let json = whole.strip_prefix('\u{feff}').unwrap_or(whole);
-    let mut reader = serde_json::Deserializer::from_str(json);
-    let fields = reader.deserialize_map(FieldFinder(whole))?;
-    reader.end().map(|()| fields)
-}
-
-/// `json` with Python's words for numbers replaced by digits, if it has any. Every byte keeps its
-/// place, so the fields of the copy lie where the original's do.
-fn with_finite_numbers(json: &str) -> Option<String> {
-    let (bytes, mut at, mut standard) = (json.as_bytes(), 0, None);
-    while let Some(found) = bytes.get(at..).and_then(|rest| memchr::memchr3(b'"', b'N', b'I', rest))
-    {
-        at += found;
-        if bytes[at] == b'"' {
-            at = end_of_string(bytes, at + 1);
-            continue;
+/// The fields of the object that `reader` is about to read, by their places in `whole`.
+fn find_fields(whole: &str, mut reader: Reader<'_>) -> Result<Vec<Field>, JsonError> {
+    let wrong = |error: warmlane_json::Error| {
+        if error.is_too_deep() { JsonError::TooDeep } else { JsonError::Syntax(error.to_string()) }
+    };
+    let place = |part: &str| {
+        let start = part.as_ptr().addr() - whole.as_ptr().addr();
+        start..start + part.len()
+    };
+    let mut fields = Vec::with_capacity(8);
+    reader.token().map_err(wrong)?;
+    while let Some(key) = reader.next_key().map_err(wrong)? {
+        if fields.len() == MAX_FIELDS {
+            return Err(JsonError::Syntax(format!("more than {MAX_FIELDS} fields")));
         }
-        let words = [("NaN", "1e0"), ("Infinity", "1e000000")];
-        let (word, digits) = words.into_iter().find(|(word, _)| json[at..].starts_with(word))?;
-        standard.get_or_insert_with(|| bytes.to_vec())[at..][..word.len()]
-            .copy_from_slice(digits.as_bytes());
-        at += word.len();
-    }
-    String::from_utf8(standard?).ok()
-}
-
-/// Finds the fields of the text that it holds.
-struct FieldFinder<'a>(&'a str);
-
-impl<'de> Visitor<'de> for FieldFinder<'de> {
-    type Value = Vec<Field>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Vec<Field>, M::Error> {
-        let span = |part: &str| {
-            let start = part.as_ptr().addr() - self.0.as_ptr().addr();
-            start..start + part.len()
+        let unescaped = match key.text() {
+            Some(Cow::Owned(meaning)) => Some(meaning.into()),
+            _ => None,
         };
-        let mut fields = Vec::with_capacity(8);
-        while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
-            if fields.len() == MAX_FIELDS {
-                return Err(M::Error::custom(format_args!("more than {MAX_FIELDS} fields")));
-            }
-            let key = key.get();
-            let unescaped = key.contains('\\').then(|| serde_json::from_str(key).ok()).flatten();
-            fields.push(Field { key: span(key), unescaped, value: span(value.get()) });
-        }
-        Ok(fields)
+        let value = reader.skip_value().map_err(wrong)?;
+        fields.push(Field { key: place(key.raw()), unescaped, value: place(value) });
     }
-}
-
-fn nests_too_deeply(json: &[u8]) -> bool {
-    let (mut at, mut depth) = (0, 0_usize);
-    while let Some(byte) = json.get(at) {
-        at += 1;
-        match byte {
-            b'{' | b'[' if depth == MAX_DEPTH => return true,
-            b'{' | b'[' => depth += 1,
-            b'}' | b']' => depth = depth.saturating_sub(1),
-            b'"' => at = end_of_string(json, at),
-            _ => {}
-        }
-    }
-    false
-}
-
-/// The position after the quote that closes the string in which `at` lies.
-fn end_of_string(json: &[u8], mut at: usize) -> usize {
-    while let Some(found) = json.get(at..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
-        if json[at + found] == b'"' {
-            return at + found + 1;
-        }
-        at += found + 2;
-    }
-    json.len()
+    reader.end().map_err(wrong)?;
+    Ok(fields)
 }

@@ -12,14 +12,18 @@ use parking_lot::Mutex;
 use warmlane_core::{BlockHash, BlockSize, Namespace, extend_hashes};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use crate::PromptError;
+use crate::draft::BYTES_PER_TOKEN;
 use crate::encoder::Encoder;
+use crate::{Effort, PromptError};
 
 /// Shorter pieces are joined to the next: encoding them costs no more than remembering them.
 const MIN_PIECE_BYTES: usize = 128;
 
 /// Under a freak block size every entry would copy the whole prompt.
 const MAX_LEFTOVER_IDS: usize = 8192;
+
+/// The most text that is encoded ahead at once. It bounds the ids that wait to be hashed.
+const MAX_AHEAD_BYTES: usize = 1 << 20;
 
 /// What an entry takes beside its hashes and ids: a half-empty table's slots, and two allocations.
 const ENTRY_BYTES: usize = 2 * size_of::<(u128, Entry)>() + 48;
@@ -52,6 +56,25 @@ impl Chain {
         let room = self.max_tokens.saturating_sub(self.tokens());
         self.is_cut = self.is_too_long() || encoder.is_far_past(text, room)?;
         if self.is_cut { Ok(()) } else { encoder.encode_into(text, &mut self.leftover) }
+    }
+
+    /// The ids of the first of `pieces`, if other threads can help with them. It stops at about the
+    /// room that the chain has left.
+    fn encode_ahead(
+        &self,
+        encoder: &Encoder,
+        pieces: &[&str],
+        threads: usize,
+    ) -> Vec<Result<Vec<u32>, PromptError>> {
+        let room = self.max_tokens.saturating_sub(self.tokens());
+        let mut bytes_left = room.saturating_mul(BYTES_PER_TOKEN).min(MAX_AHEAD_BYTES);
+        let fits = |piece: &&&str| {
+            bytes_left.checked_sub(piece.len()).map(|left| bytes_left = left).is_some()
+        };
+        match pieces.iter().take_while(fits).count() {
+            count @ 2.. if threads > 1 => encoder.encode_each(&pieces[..count], threads),
+            _ => Vec::new(),
+        }
     }
 
     /// The hash that the next block descends from.
@@ -117,22 +140,35 @@ impl Cache {
         chain: &mut Chain,
         encoder: &Encoder,
         text: &str,
+        effort: Effort,
     ) -> Result<(), PromptError> {
         let is_cached = self.generation_bytes > 0 && chain.leftover.len() <= MAX_LEFTOVER_IDS;
         let mut key = if is_cached { self.first_key(chain, encoder) } else { 0 };
-        for piece in encoder.pieces(text, MIN_PIECE_BYTES) {
+        let pieces = Vec::from_iter(encoder.pieces(text, MIN_PIECE_BYTES));
+        let (mut bytes_left, mut encoded_ahead) = (text.len(), Vec::new().into_iter());
+        for (at, piece) in pieces.iter().enumerate() {
             if chain.is_too_long() {
                 break;
             }
+            bytes_left -= piece.len();
             let worth_keeping = is_cached && piece.len() >= MIN_PIECE_BYTES;
             if worth_keeping {
                 key = self.key_after(key, piece);
-                if self.recall(key, chain) {
+            }
+            if encoded_ahead.len() == 0 {
+                if worth_keeping && self.recall(key, chain) {
                     continue;
                 }
+                // A key stands for all that came before, so what follows a new piece is new too.
+                effort.allow(piece.len() + bytes_left)?;
+                encoded_ahead =
+                    chain.encode_ahead(encoder, &pieces[at..], effort.threads).into_iter();
             }
             let known = chain.hashes.len();
-            chain.encode(encoder, piece)?;
+            match encoded_ahead.next() {
+                Some(ids) => chain.leftover.extend(ids?),
+                None => chain.encode(encoder, piece)?,
+            }
             chain.hash_full_blocks();
             if worth_keeping && !chain.is_cut && chain.leftover.len() <= MAX_LEFTOVER_IDS {
                 let hashes = chain.hashes[known..].into();
@@ -196,7 +232,7 @@ mod tests {
         let message = |n| format!("<|im_start|>{}", format!("message {n} ").repeat(20));
         let text: String = messages.into_iter().map(message).collect();
         let mut chain = Chain::new(BlockSize::DEFAULT, Namespace::BASE, usize::MAX);
-        cache.extend(&mut chain, &builtin::encoders().usual, &text).unwrap();
+        cache.extend(&mut chain, &builtin::encoders().usual, &text, Effort::DEFAULT).unwrap();
     }
 
     fn keys(cache: &Cache) -> Vec<u128> {
@@ -223,7 +259,9 @@ mod tests {
     fn a_conversation_is_encoded_no_further_than_the_message_that_passes_the_bound() {
         let text = format!("<|im_start|>{}", " the".repeat(99)).repeat(1000);
         let mut chain = Chain::new(BlockSize::DEFAULT, Namespace::BASE, 250);
-        Cache::new(0).extend(&mut chain, &builtin::encoders().usual, &text).unwrap();
+        Cache::new(0)
+            .extend(&mut chain, &builtin::encoders().usual, &text, Effort::DEFAULT)
+            .unwrap();
         assert_eq!((chain.tokens(), chain.is_too_long()), (300, true));
     }
 

@@ -6,7 +6,6 @@ use serde_json::{Map, Value};
 
 use crate::LoadError;
 use crate::files::{CONFIG, Files, MODEL_CONFIG, PROCESSOR_TEMPLATE, SPECIAL_TOKENS, TEMPLATE};
-use crate::json::without_python_floats;
 
 /// The name of the template that serves unless another is asked for.
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
@@ -114,6 +113,26 @@ fn object(files: &Files, name: &str) -> Result<Map<String, Value>, LoadError> {
     // A `model_max_length` without limit is written as `Infinity`.
     serde_json::from_str(&without_python_floats(text))
         .map_err(|error| LoadError::content(name, format!("it is not a JSON object ({error})")))
+}
+
+/// `text` with a zero for each `Infinity` and `NaN` outside its strings.
+fn without_python_floats(text: &str) -> String {
+    let mut is_escaped = false;
+    let is_quote = |c| {
+        let is_quote = c == '"' && !is_escaped;
+        is_escaped = c == '\\' && !is_escaped;
+        is_quote
+    };
+    let mut strict = String::with_capacity(text.len());
+    for (place, run) in text.split_inclusive(is_quote).enumerate() {
+        let is_inside_string = place % 2 == 1;
+        if is_inside_string {
+            strict += run;
+        } else {
+            strict += &run.replace("Infinity", "0").replace("NaN", "0");
+        }
+    }
+    strict
 }
 
 fn added((id, token): (&String, &Value)) -> Option<Map<String, Value>> {

@@ -29,6 +29,7 @@ mod chat;
 mod completion;
 mod config;
 mod draft;
+mod effort;
 mod encoder;
 mod error;
 mod files;
@@ -48,6 +49,7 @@ use warmlane_core::{Layout, Namespace, View};
 /// Implement [`Download`] under this attribute.
 pub use async_trait::async_trait;
 pub use builtin::BUILTIN_MODEL;
+pub use effort::Effort;
 pub use error::{LoadError, PromptError};
 pub use hub::{Download, Hub, Source, locate};
 pub use request::{Request, RequestKind};

@@ -5,7 +5,7 @@ use std::fmt;
 use minijinja::Value;
 use warmlane_core::EngineKind;
 
-use crate::{EngineSettings, PromptError, json};
+use crate::{Effort, EngineSettings, PromptError, json};
 
 /// Which API a request came through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,12 +32,19 @@ pub struct Request<'a> {
     fields: &'a [(&'a str, &'a str)],
     settings: &'a EngineSettings,
     context_length: u32,
+    pub(crate) effort: Effort,
 }
 
 impl<'a> Request<'a> {
     /// A request whose `fields` are keys with their raw JSON text. Of equal keys the last counts.
     pub const fn new(kind: RequestKind, fields: &'a [(&'a str, &'a str)]) -> Self {
-        Self { kind, fields, settings: EngineSettings::DEFAULT, context_length: u32::MAX }
+        Self {
+            kind,
+            fields,
+            settings: EngineSettings::DEFAULT,
+            context_length: u32::MAX,
+            effort: Effort::DEFAULT,
+        }
     }
 
     /// The same request, as an engine with `settings` will render it.
@@ -52,6 +59,13 @@ impl<'a> Request<'a> {
     #[must_use]
     pub const fn with_context_length(mut self, tokens: u32) -> Self {
         self.context_length = tokens;
+        self
+    }
+
+    /// The same request, for which a [`Tokenizer`](crate::Tokenizer) may make so much `effort`.
+    #[must_use]
+    pub const fn with_effort(mut self, effort: Effort) -> Self {
+        self.effort = effort;
         self
     }
 

@@ -16,8 +16,8 @@ use crate::files::Files;
 use crate::media::Tail;
 use crate::{LoadError, PromptError, Request, RequestKind, TextPrefix, Tokenize, builtin};
 
-/// Enough for some ten million tokens of long messages in blocks of 16.
-const DEFAULT_CACHE_BYTES: usize = 8 << 20;
+/// Enough for 300 conversations of 100,000 tokens in blocks of 16 that are all in use at once.
+const DEFAULT_CACHE_BYTES: usize = 64 << 20;
 
 /// A model's tokenizer and chat template, with a cache of the conversations that it has seen.
 ///
@@ -60,7 +60,7 @@ impl Tokenizer {
         Self { encoders, chat: ChatFormat::new(config), cache: Cache::new(DEFAULT_CACHE_BYTES) }
     }
 
-    /// Bounds the cache of known conversations, which is 8 MiB by default. Zero turns it off.
+    /// Bounds the cache of known conversations, which is 64 MiB by default. Zero turns it off.
     #[must_use]
     pub fn with_cache_bytes(mut self, bytes: usize) -> Self {
         self.cache = Cache::new(bytes);
@@ -152,16 +152,18 @@ impl Tokenizer {
         draft: &Draft,
         layout: Layout,
         namespace: Namespace,
-        context_length: usize,
+        request: &Request<'_>,
     ) -> Result<View, PromptError> {
+        let (context_length, effort) = (request.context_length(), request.effort);
         let encoder = self.encoder(layout.engine());
         let salt = draft.tail.as_ref().and_then(Tail::salt);
         let mut chain = Chain::new(layout.block_size(), namespace, context_length);
         chain.leftover.extend(salt.into_iter().flatten());
         chain.leftover.extend_from_slice(opening(draft, encoder));
-        self.cache.extend(&mut chain, encoder, &draft.text)?;
+        self.cache.extend(&mut chain, encoder, &draft.text, effort)?;
         chain.leftover.extend_from_slice(closing(draft, encoder));
         if let Some(continuation) = &draft.continuation {
+            effort.allow(continuation.len())?;
             chain.encode(encoder, continuation)?;
             chain.leftover.extend_from_slice(encoder.closing());
         }
@@ -179,7 +181,7 @@ impl Tokenizer {
         for (made_up_ids, text) in tail.segments() {
             chain.leftover.extend(made_up_ids);
             chain.hash_full_blocks();
-            self.cache.extend(&mut chain, encoder, text)?;
+            self.cache.extend(&mut chain, encoder, text, effort)?;
             // The lengths of media are guesses, so this prompt may yet fit, and keeps its hashes.
             if chain.is_too_long() {
                 break;
@@ -204,10 +206,13 @@ impl Tokenize for Tokenizer {
         }
         let context_length = request.context_length();
         match (self.prepare(request, layout.engine())?, Truncation::of(request, layout.engine())) {
-            (Prepared::Text(draft), None) => {
-                self.cached_view(&draft, layout, namespace, context_length)
-            }
+            (Prepared::Text(draft), None) => self.cached_view(&draft, layout, namespace, request),
             (prepared, truncation) => {
+                if let Prepared::Text(Draft { text, continuation, .. }) = &prepared {
+                    request
+                        .effort
+                        .allow(text.len() + continuation.as_ref().map_or(0, String::len))?;
+                }
                 let (ids, unknown_tokens) =
                     ids(prepared, self.encoder(layout.engine()), truncation, context_length)?;
                 if ids.len() > context_length {

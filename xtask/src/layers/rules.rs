@@ -2,7 +2,7 @@
 
 /// Lowest first. A crate may depend only on those of earlier layers.
 pub(super) const LAYERS: &[&[&str]] = &[
-    &["core"],
+    &["core", "json"],
     &["indexer", "ledger", "selector"],
     &["scheduler"],
     &["fleet", "observe"],

@@ -34,7 +34,7 @@ fn with_later_system(template: &Template) -> Option<String> {
     let messages: Value =
         messages.iter().map(|&(role, text)| Message::new(role, text).to_value()).collect();
     let context = [variable("messages", messages), variable("add_generation_prompt", false)];
-    template.render_in_plain_jinja(Value::from_pairs(context)).ok()
+    template.render_in_plain_jinja(json::object(context)).ok()
 }
 
 /// `none`, unless the template refuses it or renders it as one of the efforts that think.

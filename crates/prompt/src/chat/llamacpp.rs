@@ -43,11 +43,11 @@ fn tool(tool: &Value) -> Result<Value, PromptError> {
         ("description", description),
         nullable(&function, "parameters"),
     ];
-    Ok(Value::from_pairs(wrapped(members)))
+    Ok(json::object(wrapped(members)))
 }
 
 fn wrapped<const N: usize>(function: [(&'static str, Value); N]) -> [(&'static str, Value); 2] {
-    [("type", "function".into()), ("function", Value::from_pairs(function))]
+    [("type", "function".into()), ("function", json::object(function))]
 }
 
 fn message(role: Value, sent: &Value, media: &Media) -> Result<Message, PromptError> {
@@ -72,5 +72,5 @@ fn tool_call(call: Value) -> Result<Value, PromptError> {
     let function = function_of(&call, "messages")?;
     let arguments = call_arguments(&function).or_else(|| json::member(&function, "arguments"));
     let members = wrapped([nullable(&function, "name"), ("arguments", arguments.into())]);
-    Ok(Value::from_pairs(members.into_iter().chain(optional(&call, "id"))))
+    Ok(json::object(members.into_iter().chain(optional(&call, "id"))))
 }

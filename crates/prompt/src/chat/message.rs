@@ -31,16 +31,16 @@ impl Message {
     }
 
     pub(super) fn to_value(&self) -> Value {
-        let content = |here: bool| here.then_some(("content", &self.content));
-        let first = [("role", &self.role)].into_iter().chain(content(!self.content_last));
-        let others = self.others.iter().map(|(key, value)| (*key, value));
-        Value::from_pairs(first.chain(others).chain(content(self.content_last)))
+        let content = |here: bool| here.then(|| ("content", self.content.clone()));
+        let first = [("role", self.role.clone())].into_iter().chain(content(!self.content_last));
+        let others = self.others.iter().cloned();
+        json::object(first.chain(others).chain(content(self.content_last)))
     }
 }
 
 /// The mark of the medium in `part`, and then the part that a template expects for its `modality`.
 pub(super) fn medium_parts(media: &Media, modality: &str, part: &Value) -> [Value; 2] {
-    [text_part(media.mark(part)), Value::from_pairs([("type", modality)])]
+    [text_part(media.mark(part)), json::object([("type", modality)])]
 }
 
 /// Whether a chat's `message` holds an image, audio or video.
@@ -117,8 +117,8 @@ pub(super) fn rebuilt_tool(
     members.extend(optional(&function, "defer_loading").or(deferred.clone()));
     arrange(&function, &mut members);
     let kind = json::member(tool, "type").unwrap_or_else(|| "function".into());
-    let tool = [("type", kind), ("function", Value::from_pairs(members))];
-    Ok(Value::from_pairs(tool.into_iter().chain(deferred)))
+    let tool = [("type", kind), ("function", json::object(members))];
+    Ok(json::object(tool.into_iter().chain(deferred)))
 }
 
 /// The `function` of a tool or a tool call in the request's `field`.

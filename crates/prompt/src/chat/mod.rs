@@ -122,7 +122,7 @@ impl ChatFormat {
         let absent = ["tools", "documents"].map(|name| (name.into(), ().into()));
         let messages = ("messages".into(), messages.iter().map(Message::to_value).collect());
         let context = self.special_tokens.iter().cloned().chain(absent);
-        template.render(Value::from_pairs(context.chain(variables).chain([messages])), workload)
+        template.render(json::object(context.chain(variables).chain([messages])), workload)
     }
 }
 

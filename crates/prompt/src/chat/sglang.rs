@@ -139,10 +139,9 @@ fn tool_call(call: Value) -> Result<Value, PromptError> {
     if arguments.is_none() && json::member(&function, "arguments").is_some() {
         return Err(PromptError::invalid("messages", "has a call whose arguments are no object"));
     }
-    let function =
-        Value::from_pairs([nullable(&function, "name"), ("arguments", arguments.into())]);
+    let function = json::object([nullable(&function, "name"), ("arguments", arguments.into())]);
     let kind = ("type", "function".into());
-    Ok(Value::from_pairs([
+    Ok(json::object([
         nullable(&call, "id"),
         nullable(&call, "index"),
         kind,

@@ -108,7 +108,7 @@ fn listed(parts: Vec<Part>, media: &Media) -> Value {
                 let extra = json::members(&original).filter(|(key, _)| {
                     !KNOWN_PART_KEYS.contains(&key.as_str().unwrap_or_default())
                 });
-                list.push(Value::from_pairs(known.into_iter().chain(extra)));
+                list.push(json::object(known.into_iter().chain(extra)));
             }
             Part::Medium { modality, original } => {
                 list.extend(medium_parts(media, modality, &original))
@@ -138,7 +138,7 @@ fn tool_call(call: &Value, kind: RequestKind) -> Result<Value, PromptError> {
     let reordered = |object: &Value, first: Vec<(Value, Value)>| {
         let is_other = |key: &Value| first.iter().all(|(known, _)| known != key);
         let others: Vec<_> = json::members(object).filter(|(key, _)| is_other(key)).collect();
-        Value::from_pairs(first.into_iter().chain(others))
+        json::object(first.into_iter().chain(others))
     };
     let kept = |object, key| json::member(object, key).map(|value| variable(key, value));
     let function = function_of(call, "messages")?;

@@ -3,6 +3,7 @@
 mod file;
 mod gaps;
 mod length;
+mod together;
 
 use std::iter;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -128,7 +128,7 @@ fn sent_items(request: &Request<'_>) -> Result<Vec<Value>, PromptError> {
     let input = request.value("input")?.unwrap_or_default();
     match input.kind() {
         ValueKind::String => {
-            Ok(vec![Value::from_pairs([("role", Value::from("user")), ("content", input)])])
+            Ok(vec![json::object([("role", Value::from("user")), ("content", input)])])
         }
         ValueKind::Seq => Ok(json::items(&input).collect()),
         _ => Err(PromptError::invalid("input", "must be text or a list of items")),

@@ -103,7 +103,7 @@ impl Turn {
             members.push(("tool_calls", self.calls.into()));
         }
         members.extend(self.others);
-        Value::from_pairs(members)
+        json::object(members)
     }
 }
 
@@ -115,7 +115,7 @@ pub(super) fn into_values(turns: Vec<Turn>) -> Vec<Value> {
 /// router only hashes it.
 pub(super) fn image_part(block: &Value) -> Option<Value> {
     let source = json::member(block, "source").filter(Value::is_true)?;
-    Some(Value::from_pairs([("type", Value::from("image_url")), ("image_url", source)]))
+    Some(json::object([("type", Value::from("image_url")), ("image_url", source)]))
 }
 
 /// The part for one of Anthropic's `tool_reference` blocks.
@@ -128,8 +128,8 @@ pub(super) fn reference_part(block: &Value) -> Option<Value> {
 pub(super) fn call(id: Option<Value>, name: Option<Value>, arguments: Option<Value>) -> Value {
     let or_empty = |text: Option<Value>| text.unwrap_or_else(|| "".into());
     let arguments = arguments.unwrap_or_else(json::empty_object);
-    let function = Value::from_pairs([("name", or_empty(name)), ("arguments", arguments)]);
-    Value::from_pairs([("id", or_empty(id)), ("function", function), ("type", "function".into())])
+    let function = json::object([("name", or_empty(name)), ("arguments", arguments)]);
+    json::object([("id", or_empty(id)), ("function", function), ("type", "function".into())])
 }
 
 /// The call for one of Anthropic's `tool_use` blocks.
@@ -141,7 +141,7 @@ pub(super) fn tool_use_call(block: &Value) -> Value {
 /// The call for a `custom_tool_call` item, whose free text becomes the one argument.
 pub(super) fn custom_call(item: &Value) -> Value {
     let input = json::text(item, "input").unwrap_or_else(|| "".into());
-    let arguments = Value::from_pairs([("input", input)]);
+    let arguments = json::object([("input", input)]);
     call(json::member(item, "call_id"), json::member(item, "name"), Some(arguments))
 }
 
@@ -164,7 +164,7 @@ pub(super) fn input_schema(tool: &Value) -> Value {
     if json::member(&schema, "type").is_some() {
         return schema;
     }
-    Value::from_pairs(json::members(&schema).chain([("type".into(), "object".into())]))
+    json::object(json::members(&schema).chain([("type".into(), "object".into())]))
 }
 
 /// A chat's tool with the members of `function`, and then `others` beside it.
@@ -172,8 +172,8 @@ pub(super) fn tool(
     function: Members,
     others: impl IntoIterator<Item = (&'static str, Value)>,
 ) -> Value {
-    let tool = [("type", "function".into()), ("function", Value::from_pairs(function))];
-    Value::from_pairs(tool.into_iter().chain(others))
+    let tool = [("type", "function".into()), ("function", json::object(function))];
+    json::object(tool.into_iter().chain(others))
 }
 
 /// A `tool_choice` that names one function.

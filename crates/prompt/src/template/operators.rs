@@ -9,6 +9,7 @@ use super::filters::{escape, iterable, string};
 
 pub(super) const CONCAT: &str = "jinja_concat";
 pub(super) const ADD: &str = "jinja_add";
+pub(super) const SUMMAND: &str = "jinja_summand";
 pub(super) const ITERABLE: &str = "jinja_iterable";
 pub(super) const ATTRIBUTE: &str = "jinja_attribute";
 pub(super) const SLICED: &str = "jinja_sliced";
@@ -20,6 +21,7 @@ pub(super) const DICT_METHODS: [&str; 5] = ["items", "keys", "values", "get", "c
 pub(super) fn install(environment: &mut Environment<'_>) {
     environment.add_filter(CONCAT, concat);
     environment.add_filter(ADD, add);
+    environment.add_filter(SUMMAND, summand);
     environment.add_filter(ITERABLE, iterable);
 }
 
@@ -54,6 +56,13 @@ fn add(state: &State, left: &Value, right: &Value) -> Result<Value, Error> {
         }
         _ => Err(Error::from(ErrorKind::InvalidOperation)),
     }
+}
+
+/// Only a text can be added to one. Like the addition, this is paid for by its length.
+fn summand(state: &State, value: &Value) -> Result<Value, Error> {
+    let text = value.as_str().ok_or_else(|| Error::from(ErrorKind::InvalidOperation))?;
+    state.consume_fuel(text.len() as u64 / 64)?;
+    Ok(value.clone())
 }
 
 /// A slice of a list is a list. MiniJinja's is a lazy view, which takes linear time to index, and

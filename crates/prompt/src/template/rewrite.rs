@@ -10,7 +10,7 @@ use std::ops::Range;
 use minijinja::machinery::ast::{BinOp, BinOpKind, Expr, ForLoop, Stmt, UnaryOpKind};
 use minijinja::machinery::{Span, Token};
 
-use super::operators::{ADD, ATTRIBUTE, CONCAT, DICT_METHODS, ITEM, ITERABLE, SLICED};
+use super::operators::{ADD, ATTRIBUTE, CONCAT, DICT_METHODS, ITEM, ITERABLE, SLICED, SUMMAND};
 use super::walk::{self, name};
 
 /// `text` with its edits. `root` and `tokens` must come from that text.
@@ -46,9 +46,13 @@ pub(super) fn rewrite(text: &str, root: &Stmt<'_>, tokens: &[(Token<'_>, Span)])
         }
     }
     for (statement, _) in statements {
-        if let Stmt::ForLoop(node) = statement {
-            editor.iterable(node.span());
-            editor.early_exit(node);
+        match statement {
+            Stmt::ForLoop(node) => {
+                editor.iterable(node.span());
+                editor.early_exit(node);
+            }
+            Stmt::EmitExpr(node) if !has_markup => editor.print_in_parts(&node.expr, node.span()),
+            _ => {}
         }
     }
     editor.apply(text)
@@ -156,6 +160,46 @@ impl<'a, 'source> Editor<'a, 'source> {
                 keyword.start_offset,
                 format!("if {idle} %}}{{% break %}}{{% endif %}}{{% "),
             );
+        }
+    }
+
+    /// `{{ 'a' + b + c }}` becomes `{{ 'a' }}{{ b|filter }}{{ c|filter }}`, as each `+` would copy all
+    /// the text before it. A sum with a literal text in it can only be one of texts, or else fail.
+    fn print_in_parts(&mut self, mut sum: &Expr<'_>, tag: Span) {
+        let is_text =
+            |expr: &Expr<'_>| matches!(expr, Expr::Const(c) if c.value.as_str().is_some());
+        let mut terms = Vec::new();
+        while let Expr::BinOp(node) = sum
+            && matches!(node.op, BinOpKind::Add)
+        {
+            terms.push(&node.right);
+            sum = &node.left;
+        }
+        terms.push(sum);
+        // Any other operator could bind less tightly than a filter does.
+        let is_simple =
+            |term: &&Expr<'_>| !matches!(term, Expr::BinOp(_) | Expr::UnaryOp(_) | Expr::Test(_));
+        let tokens = self.tokens_from(tag.start_offset).iter();
+        let tokens =
+            Vec::from_iter(tokens.take_while(|(token, _)| !matches!(token, Token::VariableEnd)));
+        let pluses = outside_brackets(tokens.iter().copied())
+            .filter(|(token, _)| matches!(token, Token::Plus));
+        let pluses = Vec::from_iter(pluses.map(|(_, span)| span.start_offset..span.end_offset));
+        let Some((_, last)) = tokens.last() else { return };
+        // Brackets around a part of the sum hide some of its signs.
+        if pluses.len() + 1 != terms.len()
+            || !terms.iter().all(is_simple)
+            || !terms.iter().any(|term| is_text(term))
+        {
+            return;
+        }
+        let ends = pluses
+            .into_iter()
+            .map(|plus| (plus, " }}{{ "))
+            .chain([(last.end_offset..last.end_offset, "")]);
+        for (term, (place, next)) in terms.into_iter().rev().zip(ends) {
+            let check = if is_text(term) { String::new() } else { format!("|{SUMMAND}") };
+            self.edits.push((place, check + next));
         }
     }
 

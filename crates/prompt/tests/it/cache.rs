@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use serde_json::{Value, json};
 use warmlane_core::{EngineKind, Namespace, View};
-use warmlane_prompt::{Tokenize, Tokenizer};
+use warmlane_prompt::{Effort, PromptError, Tokenize, Tokenizer};
 
 use crate::support::{
     Body, VLLM, add_start_token, add_token, bpe, byte_level, layout, load, prose,
@@ -120,4 +120,37 @@ fn a_block_longer_than_any_prompt_has_no_hashes() {
     let view = body.view(&tokenizer, layout(EngineKind::Vllm, u32::MAX));
     assert!(view.hashes().is_empty());
     assert_eq!(view.tokens() as usize, body.ids(&tokenizer, EngineKind::Vllm).len());
+}
+
+fn conversation(turns: std::ops::Range<u64>, bytes: usize) -> Body {
+    let turn = |seed| json!({ "role": "user", "content": prose(seed, bytes) });
+    Body::chat(&json!({ "messages": Vec::from_iter(turns.map(turn)) }))
+}
+
+#[test]
+fn several_threads_give_the_view_that_one_does_at_any_context_length() {
+    let (alone, together) = (Tokenizer::builtin().with_cache_bytes(0), Tokenizer::builtin());
+    for (turns, context) in [(0..20, u32::MAX), (0..45, u32::MAX), (5..45, 15_000), (9..45, 100)] {
+        conversation(turns, 2000).lend(|request| {
+            let request = request.with_context_length(context);
+            let shared = request.with_effort(Effort::default().with_threads(3));
+            let expected = alone.view(&request, VLLM, Namespace::BASE);
+            assert!(together.view(&shared, VLLM, Namespace::BASE) == expected, "{context}");
+        });
+    }
+}
+
+#[test]
+fn a_limit_on_effort_counts_only_the_text_that_the_cache_lacks() {
+    let (tokenizer, effort) = (Tokenizer::builtin(), Effort::default().with_max_new_bytes(5000));
+    let briefly = |body: &Body| {
+        body.lend(|request| tokenizer.view(&request.with_effort(effort), VLLM, Namespace::BASE))
+    };
+    let (history, longer) = (conversation(0..10, 2000), conversation(0..11, 2000));
+    assert_eq!(briefly(&history), Err(PromptError::TooMuchNewText));
+    history.view(&tokenizer, VLLM);
+    assert_eq!(briefly(&longer), Ok(longer.view(&Tokenizer::builtin(), VLLM)));
+    assert_eq!(briefly(&conversation(0..15, 2000)), Err(PromptError::TooMuchNewText));
+    let uncached = longer.with("truncate_prompt_tokens", 10);
+    assert_eq!(briefly(&uncached), Err(PromptError::TooMuchNewText));
 }

@@ -108,3 +108,10 @@ fn a_loop_goes_on_past_a_flag_of_its_own_item() {
         {% for m in [1, 2, 3] %}{% if loop.last %}{{ m }}{% endif %}{% endfor %}";
     assert_eq!(render(template, Body::saying("")), "123");
 }
+
+#[test]
+fn of_equal_keys_the_last_value_stands_in_the_first_place() {
+    let raw = r#"{"v": {"a": 1, "b": 2, "\u0061": 3}}"#;
+    let body = Body::saying("").with("chat_template_kwargs", raw);
+    assert_eq!(render("{{ v }} {{ v.a }}", body), "{'a': 3, 'b': 2} 3");
+}

@@ -93,18 +93,13 @@ impl Call {
     /// If `body` is not a JSON object within the router's bounds.
     pub fn new(api: Api, mut headers: HeaderMap, body: Bytes) -> Result<Self, JsonError> {
         let body = Object::parse(ByteString::try_from(body).map_err(|_| JsonError::Encoding)?)?;
-        remove_hop_headers(&mut headers);
-        let is_reserved = |name: &&HeaderName| {
-            RESERVED_PREFIXES.iter().any(|prefix| name.as_str().starts_with(prefix))
-                || SIDECAR_HEADERS.contains(&name.as_str())
-        };
-        for name in headers.keys().filter(is_reserved).cloned().collect::<Vec<_>>() {
-            headers.remove(name);
-        }
-        // Replies are read on their way through, so they must not come compressed.
-        for name in [header::HOST, header::EXPECT, header::ACCEPT_ENCODING, DP_RANK] {
-            headers.remove(name);
-        }
+        remove_hop_headers(&mut headers, |name| {
+            RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+                || SIDECAR_HEADERS.contains(&name)
+                // Replies are read on their way through, so they must not come compressed.
+                || matches!(name, "host" | "expect" | "accept-encoding")
+                || name == DP_RANK
+        });
         Ok(Self {
             api,
             method: Method::POST,
@@ -282,23 +277,30 @@ pub(crate) fn is_truthy(json: &str) -> bool {
     ["true", "1", "yes", "on", "t", "y"].iter().any(|one| word.eq_ignore_ascii_case(one))
 }
 
-/// Removes the headers that describe one connection, and so end at a proxy.
-pub(crate) fn remove_hop_headers(headers: &mut HeaderMap) {
+/// Removes the headers that describe one connection, and so end at a proxy, and those whose names
+/// `also` picks.
+pub(crate) fn remove_hop_headers(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed = listed.flat_map(|names| names.split(',')).map(str::trim);
-    let named: Vec<HeaderName> = listed.filter_map(|name| name.parse().ok()).collect();
-    let always = [
-        header::CONNECTION,
-        header::CONTENT_LENGTH,
-        header::PROXY_AUTHENTICATE,
-        header::PROXY_AUTHORIZATION,
-        header::TE,
-        header::TRAILER,
-        header::TRANSFER_ENCODING,
-        header::UPGRADE,
-        const { HeaderName::from_static("keep-alive") },
-    ];
-    for name in always.into_iter().chain(named) {
+    let mut unwanted: Vec<HeaderName> = listed.filter_map(|name| name.parse().ok()).collect();
+    let ends_here = |name: &str| {
+        matches!(
+            name,
+            "connection"
+                | "content-length"
+                | "keep-alive"
+                | "proxy-authenticate"
+                | "proxy-authorization"
+                | "te"
+                | "trailer"
+                | "transfer-encoding"
+                | "upgrade"
+        )
+    };
+    unwanted.extend(
+        headers.keys().filter(|name| ends_here(name.as_str()) || also(name.as_str())).cloned(),
+    );
+    for name in unwanted {
         headers.remove(name);
     }
 }

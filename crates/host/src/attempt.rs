@@ -76,7 +76,8 @@ impl<'a, B: Backend> Attempts<'a, B> {
             self.observe(Observation::Retried);
         }
         let (reply, remote_prefill) = if split {
-            self.split(&decision).await?
+            // Unboxed, this would enlarge every request's future.
+            Box::pin(self.split(&decision)).await?
         } else {
             (self.send(decision.winner(), None).await?, None)
         };

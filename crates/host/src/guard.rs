@@ -64,7 +64,7 @@ pub(crate) struct Booked {
 impl Booked {
     /// Ends a booking whose worker has done its part, and lets the fleet learn from it.
     pub(crate) fn finish(
-        mut self,
+        self,
         prompt: &Prompt,
         usage: Usage,
         untokenized: Option<&str>,
@@ -74,10 +74,8 @@ impl Booked {
         evidence.confirmed_tokens = self.booking.confirmed_tokens();
         evidence.expected_tokens = self.decision.chosen_tokens();
         evidence.untokenized = untokenized;
-        if let Some(cached_tokens) = cached_by_estimate(prompt, &self.decision, usage) {
-            self.booking.delivered(cached_tokens);
-        }
-        self.booking.finish(usage.output_tokens);
+        let cached_tokens = cached_by_estimate(prompt, &self.decision, usage);
+        self.booking.finish_with_cached(cached_tokens, usage.output_tokens);
         monitor.served(self.decision.winner(), evidence);
     }
 }

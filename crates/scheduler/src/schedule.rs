@@ -75,6 +75,14 @@ pub trait Books: Send + Sync {
     /// See [`Booking::finish`]. Called at most once, just before the drop.
     fn finish(&mut self, _output_tokens: Option<u32>) {}
 
+    /// See [`Booking::finish_with_cached`]. Called at most once, in place of [`finish`](Self::finish).
+    fn finish_with_cached(&mut self, cached_tokens: Option<u32>, output_tokens: Option<u32>) {
+        if let Some(tokens) = cached_tokens {
+            self.delivered(tokens);
+        }
+        self.finish(output_tokens);
+    }
+
     /// See [`Booking::confirmed_tokens`].
     fn confirmed_tokens(&self) -> u32 {
         0
@@ -131,6 +139,12 @@ impl Booking {
     /// The request ended well. A plain drop stands for an error or a cancellation.
     pub fn finish(mut self, output_tokens: Option<u32>) {
         self.books.finish(output_tokens);
+    }
+
+    /// [`delivered`](Self::delivered), if the engine has given `cached_tokens`, and then
+    /// [`finish`](Self::finish), in one visit to the pool.
+    pub fn finish_with_cached(mut self, cached_tokens: Option<u32>, output_tokens: Option<u32>) {
+        self.books.finish_with_cached(cached_tokens, output_tokens);
     }
 
     /// The cached tokens that the worker's events had confirmed when this was booked.

@@ -1,5 +1,6 @@
 //! The log: text for people, or one flat JSON object a line.
 
+mod format;
 #[cfg(feature = "otlp")]
 mod otlp;
 mod rows;
@@ -13,6 +14,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
+use self::format::Lines;
 use self::rows::Rows;
 use self::writer::LogWriter;
 use crate::config::LogFormat;
@@ -60,9 +62,10 @@ fn start(
     levels: Targets,
     colour: bool,
 ) -> anyhow::Result<()> {
-    let writer = LogWriter::spawn(Box::new(sink)).context("cannot start the log's thread")?;
+    let writer = LogWriter::spawn(Box::new(sink), Lines::new(format, colour))
+        .context("cannot start the log's thread")?;
     let writer = *WRITER.get_or_init(|| writer);
-    let rows = |only| tracing_subscriber::registry().with(Rows { writer, format, colour, only });
+    let rows = |only| tracing_subscriber::registry().with(Rows { writer, only });
     let collector = collector();
     #[cfg(not(feature = "otlp"))]
     let log = rows(None);

@@ -9,9 +9,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use http::header::{
-    ACCESS_CONTROL_ALLOW_ORIGIN, CONTENT_TYPE, DATE, HeaderMap, HeaderName, HeaderValue, SERVER,
-};
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use http::response::Parts;
 use http::{Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
@@ -65,9 +63,7 @@ impl Reply {
         mut owed: Owed,
         host: &str,
     ) -> Result<Self, Failure<Answer>> {
-        remove_hop_headers(&mut head.headers);
-        head.headers.remove(SERVER);
-        head.headers.remove(DATE);
+        remove_hop_headers(&mut head.headers, |name| matches!(name, "server" | "date"));
         remove_cors_headers(&mut head.headers);
         if !head.status.is_success() {
             let body = exchange.read_some(MAX_ERROR_BYTES).await.unwrap_or_default().0;

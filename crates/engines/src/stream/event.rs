@@ -35,6 +35,9 @@ pub(crate) struct Payload<'a> {
     /// The response that one of its lifecycle events is about.
     #[serde(borrow)]
     response: Option<&'a RawValue>,
+    /// The output in an event of the responses and messages routes.
+    #[serde(borrow)]
+    delta: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -44,6 +47,9 @@ pub(super) struct Choice<'a> {
     delta: Option<Delta<'a>>,
     #[serde(borrow)]
     finish_reason: Option<&'a RawValue>,
+    /// A completion's output.
+    #[serde(borrow)]
+    text: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -182,6 +188,22 @@ impl<'a> Payload<'a> {
 
     pub(super) fn is_mid_choice(&self) -> bool {
         !self.choices().is_empty() && !self.choices().iter().any(Choice::is_finished)
+    }
+
+    /// The JSON of the output, if that is all that the event brings: it has no counts, and begins or
+    /// ends nothing. With any other value in that place, it would be such an event too.
+    pub(super) fn plain_output(&self) -> Option<&'a str> {
+        let output = match self.choices() {
+            _ if self.usage.is_some() || self.timings.is_some() => None,
+            [] => self.delta.filter(|_| self.is_typed_output()),
+            [Choice { finish_reason: None, delta, text, .. }] if !self.is_typed() => match delta {
+                None => *text,
+                Some(Delta { role: Some(_), .. }) => None,
+                Some(it) => it.tool_calls.or(it.reasoning).or(it.reasoning_content).or(it.content),
+            },
+            _ => None,
+        };
+        output.map(RawValue::get)
     }
 
     /// The counts for the whole request.

@@ -4,6 +4,7 @@ mod edits;
 mod event;
 mod framer;
 mod parser;
+mod pattern;
 mod usage;
 
 pub(crate) use self::edits::CacheFigure;

@@ -11,6 +11,7 @@ use warmlane_host::{Cause, Fault, Progress, Usage};
 use super::edits::{CacheFigure, ReplyEdits};
 use super::event::{ABORTED, Payload};
 use super::framer::{Framer, MAX_EVENT_BYTES, data_of, events};
+use super::pattern::Pattern;
 use super::usage::credit;
 use crate::answer::{Answer, may_hold_address};
 use crate::api::Api;
@@ -47,6 +48,9 @@ pub struct StreamParser {
     /// The events with output so far. Messages and responses give no running count, and an engine
     /// sends about one token in each.
     deltas: u32,
+    /// The last event that brought nothing but output, and whether it had a `type`.
+    plain_event: Pattern,
+    plain_event_is_typed: bool,
     /// An event has come that the engine's HTTP server would not have sent on its own.
     had_output: bool,
     /// The guard has been told how the stream ended.
@@ -75,6 +79,8 @@ impl StreamParser {
             finished: 0,
             is_typed: false,
             deltas: 0,
+            plain_event: Pattern::default(),
+            plain_event_is_typed: false,
             had_output: false,
             reported: false,
             cut: false,
@@ -199,6 +205,11 @@ impl StreamParser {
         if self.reported {
             return unchanged;
         }
+        if self.plain_event.fits(event) {
+            self.had_output = true;
+            self.report_output(self.plain_event_is_typed, progress);
+            return unchanged;
+        }
         let Some((data, place)) = data_of(event) else { return unchanged };
         if data.trim_ascii() == b"[DONE]" {
             if self.owes_terminal_event() {
@@ -236,6 +247,13 @@ impl StreamParser {
             return Cow::Owned(Vec::new());
         }
         let edited = self.edit(&payload, data);
+        if edited.is_none()
+            && self.transcript.is_none()
+            && let Some(output) = payload.plain_output()
+        {
+            self.plain_event.learn(event, output);
+            self.plain_event_is_typed = payload.is_typed();
+        }
         match (edited.or(transcribed), place) {
             (None, _) => unchanged,
             (Some(json), Some(Range { start, end })) => {
@@ -283,12 +301,8 @@ impl StreamParser {
             return;
         }
         let usage = payload.usage(self.edits);
-        if payload.is_typed_output() {
-            progress.tokens_arrived();
-            self.deltas = self.deltas.saturating_add(1);
-            progress.output(0, self.deltas);
-        } else if !payload.choices().is_empty() {
-            progress.tokens_arrived();
+        if payload.is_typed_output() || !payload.choices().is_empty() {
+            self.report_output(payload.is_typed_output(), progress);
         }
         // Beside a choice, the engine counts that choice alone.
         if let ([choice], Some(total)) = (payload.choices(), usage.output_tokens) {
@@ -299,6 +313,14 @@ impl StreamParser {
         }
         if payload.is_terminal() {
             self.complete(progress);
+        }
+    }
+
+    fn report_output(&mut self, is_typed: bool, progress: &mut impl Progress) {
+        progress.tokens_arrived();
+        if is_typed {
+            self.deltas = self.deltas.saturating_add(1);
+            progress.output(0, self.deltas);
         }
     }
 

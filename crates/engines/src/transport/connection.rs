@@ -13,13 +13,13 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use tokio::runtime::{self, Handle};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::Outgoing;
 use super::dial::Socket;
 use super::error::TransportError;
 use super::stall::{Listener, Stall};
-use super::wake_coalescer::WakeCoalescer;
 
 /// The most of a reply that is read ahead of its reader, and the largest head.
 const READ_BUFFER_BYTES: usize = 64 * 1024;
@@ -28,8 +28,9 @@ type Http1 = http1::Connection<TokioIo<Box<dyn Socket>>, Full<Bytes>>;
 
 pub(super) struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
-    wakes: WakeCoalescer,
     driver: Driver,
+    /// The runtime that watches the socket and the timer.
+    pub(super) runtime: runtime::Id,
 }
 
 /// What has to be polled for the connection to move or to be given up.
@@ -57,7 +58,7 @@ impl Connection {
             read_timeout: Duration::MAX,
             last_read: Instant::now(),
         };
-        Ok(Self { sender, wakes: WakeCoalescer::new(), driver })
+        Ok(Self { sender, driver, runtime: Handle::current().id() })
     }
 
     pub(super) async fn request(
@@ -65,13 +66,11 @@ impl Connection {
         request: Request<Full<Bytes>>,
         outgoing: &Outgoing<'_>,
     ) -> Result<Response<Incoming>, TransportError> {
-        let Self { sender, wakes, driver } = self;
+        let Self { sender, driver, .. } = self;
         driver.restart_timeout(outgoing.read_timeout);
         driver.stall = outgoing.stall.map(Stall::listen);
         let mut response = pin!(sender.try_send_request(request));
-        let response = poll_fn(|cx| {
-            wakes.poll(cx.waker(), |cx| driver.drive(cx, |cx| response.as_mut().poll(cx)))
-        });
+        let response = poll_fn(|cx| driver.drive(cx, |cx| response.as_mut().poll(cx)));
         // hyper hands a request back if it has written none of it.
         response.await?.map_err(|mut error| match error.take_message() {
             Some(_) => TransportError::NotSent,
@@ -84,11 +83,9 @@ impl Connection {
         cx: &mut Context<'_>,
         body: &mut Incoming,
     ) -> Poll<Result<Option<Bytes>, TransportError>> {
-        let Self { wakes, driver, .. } = self;
         loop {
-            let next =
-                |cx: &mut Context<'_>| driver.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx));
-            let Some(frame) = ready!(wakes.poll(cx.waker(), next))? else {
+            let next = self.driver.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx));
+            let Some(frame) = ready!(next)? else {
                 return Poll::Ready(Ok(None));
             };
             if let Ok(data) = frame.map_err(broken)?.into_data() {
@@ -99,9 +96,10 @@ impl Connection {
 
     /// Lets hyper finish the last exchange, and says whether another can follow.
     pub(super) fn finish_exchange(&mut self) -> bool {
-        let Self { sender, wakes, driver } = self;
+        let Self { sender, driver, .. } = self;
         driver.stall = None;
-        let ready = wakes.poll(Waker::noop(), |cx| driver.drive(cx, |cx| sender.poll_ready(cx)));
+        let ready =
+            driver.drive(&mut Context::from_waker(Waker::noop()), |cx| sender.poll_ready(cx));
         matches!(ready, Poll::Ready(Ok(Ok(())))) && driver.http1.is_some()
     }
 

@@ -9,7 +9,6 @@ mod dial;
 mod error;
 mod stall;
 mod tunnel;
-mod wake_coalescer;
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -24,6 +23,7 @@ use http_body::Body;
 use http_body_util::Full;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use self::connection::Connection;
@@ -125,8 +125,12 @@ impl Origin {
         idle.drain(..expired);
     }
 
+    /// Only a connection of the caller's runtime will do. With another's, each chunk would wake two
+    /// threads.
     fn take_idle(&self) -> Option<Connection> {
-        self.idle.lock().pop().filter(|newest| newest.idle_time() < MAX_IDLE_TIME)
+        let (here, mut idle) = (Handle::current().id(), self.idle.lock());
+        let newest = idle.iter().rposition(|one| one.runtime == here)?;
+        (idle[newest].idle_time() < MAX_IDLE_TIME).then(|| idle.remove(newest))
     }
 
     fn keep(&self, connection: Option<Connection>) {
@@ -134,9 +138,11 @@ impl Origin {
             && connection.finish_exchange()
         {
             let mut idle = self.idle.lock();
-            if idle.len() < MAX_IDLE_CONNECTIONS {
-                idle.push(connection);
+            // The oldest gives way, so that one runtime's burst does not leave the others without any.
+            if idle.len() == MAX_IDLE_CONNECTIONS {
+                idle.remove(0);
             }
+            idle.push(connection);
         }
     }
 }

@@ -109,3 +109,17 @@ async fn keep_alives_are_held_for_eight_seconds_and_then_relayed() {
     let mut body = request.await.unwrap().unwrap().relay(()).into_body();
     assert_eq!(body.frame().await.unwrap().unwrap().into_data().unwrap(), ": wait\n\n");
 }
+
+#[tokio::test]
+async fn a_connection_is_reused_only_by_the_runtime_that_opened_it() {
+    let (listener, engines) = worker().await;
+    let mut ours = first_exchange(&listener, &engines).await;
+    let shared = engines.clone();
+    let elsewhere = tokio::task::spawn_blocking(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(send(&shared))
+    });
+    answer(&mut listener.accept().await.unwrap().0).await;
+    assert_eq!(elsewhere.await.unwrap(), Ok(()));
+    assert_eq!(tokio::join!(answer(&mut ours), send(&engines)).1, Ok(()));
+}

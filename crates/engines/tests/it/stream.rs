@@ -110,3 +110,56 @@ fn a_stream_is_whole_without_its_done_only_if_every_choice_has_finished() {
     assert_eq!(whole(&first_of_two).endings, ["fail"]);
     assert_eq!(whole(&(first_of_two + &chunk(1, "\"length\""))).endings, ["complete"]);
 }
+
+/// An event that repeats an earlier one is not parsed. With a number of its own in each, all are.
+#[test]
+fn events_that_repeat_each_other_count_as_they_do_when_each_is_parsed() {
+    const CHAT: [&str; 9] = [
+        r#""choices":[{"index":0,"delta":{"content":@},"finish_reason":null}]"#,
+        r#""choices":[{"index":1,"delta":{"role":null,"reasoning":@,"content":""}}]"#,
+        r#""choices":[{"index":0,"delta":{"role":"assistant","content":@}}]"#,
+        r#""choices":[{"index":0,"delta":{"tool_calls":@}}],"usage":null"#,
+        r#""choices":[{"index":0,"text":@}]"#,
+        r#""choices":[{"index":0,"delta":{"content":@}}],"usage":{"completion_tokens":3}"#,
+        r#""choices":[{"index":0,"delta":{"content":@},"finish_reason":"stop"}]"#,
+        r#""choices":[{"index":1,"delta":{"content":@},"finish_reason":"stop"}]"#,
+        r#""choices":[],"delta":@"#,
+    ];
+    const TYPED: [&str; 3] = [
+        r#""type":"content_block_delta","delta":@"#,
+        r#""type":"message_delta","delta":@"#,
+        r#""type":"ping","delta":@"#,
+    ];
+    // The last ones close their field, and would slip others in.
+    const OUTPUTS: [&str; 8] = [
+        r#""a""#,
+        r#""""#,
+        r#""\"é\n""#,
+        "null",
+        r#"[{"b":1}]"#,
+        "\"cut",
+        r#""a"},"finish_reason":"abort","x":{"y":"b""#,
+        r#""a","error":{"message":"x"}"#,
+    ];
+    for seed in 0..3000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (api, shapes) =
+            if rng.bool() { (Api::Chat, &CHAT[..]) } else { (Api::Messages, &TYPED[..]) };
+        let (mut shape, mut events) = (shapes[0], Vec::new());
+        for _ in 0..8 {
+            if rng.u8(..3) == 0 {
+                shape = shapes[rng.usize(..shapes.len())];
+            }
+            let choices = if rng.u8(..4) == 0 { OUTPUTS.len() } else { 5 };
+            events.push(shape.replace('@', OUTPUTS[rng.usize(..choices)]));
+        }
+        let heard = |step: usize| {
+            let event = |(at, fields)| format!("data: {{\"n\":{},{fields}}}\n\n", at * step);
+            let stream = String::from_iter(events.iter().enumerate().map(event));
+            let mut heard = relay_as(api, &stream, usize::MAX, ReplyEdits::default());
+            heard.relayed.retain(|byte| !byte.is_ascii_digit());
+            heard
+        };
+        assert_eq!(heard(0), heard(1), "{events:#?}");
+    }
+}

@@ -46,7 +46,7 @@ impl Scheduler {
 
     /// Adds a member, unavailable at first, for as long as its seat is kept.
     pub fn join(&self, member: Member) -> Seat {
-        Seat::new(Arc::clone(&self.shared), self.shared.with(|pool, _| pool.join(member)))
+        Seat::new(Arc::clone(&self.shared), self.shared.with_members(|pool| pool.join(member)))
     }
 
     /// See [`Pool::set_tenants`].
@@ -73,7 +73,7 @@ impl Scheduler {
 #[async_trait]
 impl Schedule for Scheduler {
     fn layouts(&self) -> Arc<[Layout]> {
-        self.shared.read(Pool::layouts)
+        self.shared.layouts()
     }
 
     fn has_capacity(&self) -> bool {

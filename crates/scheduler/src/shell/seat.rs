@@ -38,7 +38,7 @@ impl Seat {
 
     /// Changes what is known of the member. A new block size clears its index.
     pub fn update(&self, member: Member) {
-        self.shared.with(|pool, _| pool.update(self.slot, member));
+        self.shared.with_members(|pool| pool.update(self.slot, member));
     }
 
     /// See [`Pool::follows_backlog`](crate::Pool::follows_backlog).
@@ -107,7 +107,7 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.shared.with(|pool, _| pool.leave(self.slot));
+        self.shared.with_members(|pool| pool.leave(self.slot));
     }
 }
 

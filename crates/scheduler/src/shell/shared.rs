@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use parking_lot::RwLock;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout};
+use warmlane_core::Layout;
 use warmlane_ledger::BookingId;
 
 use super::lock::{LockHolds, TimedGuard, TimedMutex};
@@ -21,6 +23,9 @@ pub(super) struct Shared {
     start: Instant,
     /// A copy of the pool's setting, so that output that is not tracked takes no lock.
     tracks_output: bool,
+    /// A copy of the members' layouts, so that a prompt is tokenized without a wait for the pool. It is
+    /// set and cleared only under the pool's lock.
+    layouts: RwLock<Option<Arc<[Layout]>>>,
     /// Tells the timer that its alarm is no longer the right one.
     rearm: Notify,
 }
@@ -44,7 +49,13 @@ impl Shared {
             waiters: HashMap::default(),
             alarm: None,
         });
-        Arc::new(Self { state, start: Instant::now(), tracks_output, rearm: Notify::new() })
+        Arc::new(Self {
+            state,
+            start: Instant::now(),
+            tracks_output,
+            layouts: RwLock::default(),
+            rearm: Notify::new(),
+        })
     }
 
     /// Reads something that the passing of time does not change.
@@ -63,6 +74,21 @@ impl Shared {
     /// Changes the pool, and answers the waiters whom that concerns.
     pub(super) fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut Pool, Duration) -> T) -> T {
         self.with_state(|state, now| change(&mut state.pool, now))
+    }
+
+    /// Like [`with`](Self::with), for a change that may add or remove a layout.
+    pub(super) fn with_members<T>(self: &Arc<Self>, change: impl FnOnce(&mut Pool) -> T) -> T {
+        self.with(|pool, _| {
+            *self.layouts.write() = None;
+            change(pool)
+        })
+    }
+
+    pub(super) fn layouts(&self) -> Arc<[Layout]> {
+        let known = self.layouts.read().clone();
+        known.unwrap_or_else(|| {
+            self.read(|pool| self.layouts.write().insert(pool.layouts()).clone())
+        })
     }
 
     /// Like [`with`](Self::with), for a caller that may come straight back: whoever waits for the
@@ -266,8 +292,15 @@ impl Books for PoolBooks {
     }
 
     fn finish(&mut self, output_tokens: Option<u32>) {
+        self.finish_with_cached(None, output_tokens);
+    }
+
+    fn finish_with_cached(&mut self, cached_tokens: Option<u32>, output_tokens: Option<u32>) {
         let output_tokens = output_tokens.or(self.output_tokens);
         self.shared.with(|pool, now| {
+            if let Some(tokens) = cached_tokens {
+                pool.delivered(self.id, tokens, now);
+            }
             if output_tokens.is_none() {
                 self.estimate_output(pool);
             }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::task::{JoinHandle, JoinSet, yield_now};
 use tokio::time::{Instant, sleep};
+use warmlane_core::{BlockSize, Layout};
 use warmlane_scheduler::{
     Ask, Bound, DEFAULT_POLICY, Placement, PoolConfig, Refusal, Schedule, Scheduler, Seat,
 };
@@ -200,4 +201,18 @@ async fn neither_a_prefill_threshold_nor_the_default_policy_throttles_long_promp
     let unqueued = makespan("linear", None).await;
     assert!(makespan("linear", Some(30_000)).await < 1.05 * unqueued);
     assert!(makespan(DEFAULT_POLICY, None).await < 1.05 * unqueued);
+}
+
+#[test]
+fn the_layouts_follow_members_that_join_change_and_leave() {
+    let (scheduler, [first]) = pool("linear", |_| ());
+    let (usual, mut other) = (member(0).layout, member(1));
+    other.layout = Layout::new(usual.engine(), BlockSize::new(7).unwrap());
+    assert_eq!(*scheduler.layouts(), [usual]);
+    let second = scheduler.join(other.clone());
+    assert_eq!(*scheduler.layouts(), [usual, other.layout]);
+    drop(first);
+    assert_eq!(*scheduler.layouts(), [other.layout]);
+    second.update(member(1));
+    assert_eq!(*scheduler.layouts(), [usual]);
 }

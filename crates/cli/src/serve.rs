@@ -26,10 +26,11 @@ pub(crate) fn run(sources: &Sources) -> anyhow::Result<()> {
 async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
     let settings = &loaded.settings;
     let (mut stop_signals, mut hangup) = (StopSignals::new()?, signal(SignalKind::hangup())?);
-    let ports = Ports::bind(settings.listen, settings.admin_listen)?;
-    let (public, admin) = ports.addresses()?;
     let mut limits = settings.limits();
-    limits.max_connections = max_connections_for_fd_limit(limits.max_connections);
+    limits.max_connections =
+        max_connections_for_fd_limit(limits.max_connections, settings.threads());
+    let ports = Ports::bind(settings.listen, settings.admin_listen, settings.threads())?;
+    let (public, admin) = ports.addresses()?;
     let mut builder = settings.router()?.limits(limits);
     if let Some(context) = logging::trace_context() {
         builder = builder.trace_context(context);
@@ -62,7 +63,7 @@ async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
         tracing::warn!("there are no workers yet; give --worker URL, or POST to /admin/workers");
     }
 
-    // Accepting runs as a task, so that a new connection starts on the thread that accepted it.
+    // Accepting runs as a task, so that a reload does not hold it up.
     let mut serving = pin!(tokio::spawn(ports.serve(&router, stop, picker)));
     let mut reloader = Reloader::new(sources, loaded);
     loop {

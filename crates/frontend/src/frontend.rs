@@ -138,7 +138,7 @@ impl Frontend {
             more_gauges: Vec::new(),
             limits,
             budget: Budget::new(&limits),
-            lanes: Lanes::default(),
+            lanes: Lanes::new(limits.threads),
             cold_starts: ColdStarts::default(),
             access: RwLock::default(),
             aliases: RwLock::default(),
@@ -197,7 +197,7 @@ impl Frontend {
     /// Bounds request bodies by `limits`.
     #[must_use]
     pub fn with_limits(self, limits: Limits) -> Self {
-        Self { limits, budget: Budget::new(&limits), ..self }
+        Self { limits, budget: Budget::new(&limits), lanes: Lanes::new(limits.threads), ..self }
     }
 
     /// Sets who may do what, from the next request on. The tenants' weights are for the pools to

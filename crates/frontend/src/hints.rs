@@ -24,6 +24,10 @@ pub(crate) struct Hints {
 
 impl Hints {
     pub(crate) fn from_headers(headers: &HeaderMap) -> Result<Self, ApiError> {
+        // Few requests have any, and one look at each name costs less than a search for each hint.
+        if !headers.keys().any(|name| name.as_str().starts_with("x-warmlane-")) {
+            return Ok(Self::default());
+        }
         Ok(Self {
             pin: text(headers, WORKER.as_str())?.map(Arc::from),
             priority: number(headers, "x-warmlane-priority")?,

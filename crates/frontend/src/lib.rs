@@ -56,7 +56,7 @@ pub use api_config::{ApiConfig, ApiConfigError};
 pub use chooser::{Choice, Chooser, ReplyWatch, Terms, Verdict};
 pub use frontend::{Frontend, HttpHost, Membership, TokenizerState, Tokenizers, TraceContext};
 pub use limits::Limits;
-pub use server::{accept, serve};
+pub use server::{Cores, accept, serve};
 pub use tenant::{InvalidTenantName, Tenant};
 pub use {
     axum, http, warmlane_engines, warmlane_fleet, warmlane_host, warmlane_observe, warmlane_prompt,

@@ -1,5 +1,6 @@
 //! The bounds on what clients may use of the router.
 
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 /// The bounds on a port's connections and on request bodies.
@@ -19,6 +20,9 @@ pub struct Limits {
     pub header_timeout: Duration,
     /// How long a client may take to send a body, or may leave a reply unread.
     pub client_timeout: Duration,
+    /// The cores that long prompts may keep busy. Without it, they are the threads of the runtime that
+    /// serves the first such prompt, so set it along with [`Cores`](crate::Cores).
+    pub threads: Option<NonZeroUsize>,
 }
 
 impl Default for Limits {
@@ -29,6 +33,7 @@ impl Default for Limits {
             max_connections: 16_384,
             header_timeout: Duration::from_secs(65),
             client_timeout: Duration::from_secs(60),
+            threads: None,
         }
     }
 }

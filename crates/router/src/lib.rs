@@ -44,8 +44,8 @@ pub use warmlane_core::{PoolRole, Scorecard};
 pub use warmlane_engines::{EnginesConfig, ReplyAccess};
 pub use warmlane_fleet::{Report, State, WorkerSpec};
 pub use warmlane_frontend::{
-    Access, ApiConfig, ApiConfigError, Choice, Chooser, InvalidTenantName, Limits, ReplyWatch,
-    Tenant, Terms, TraceContext, Verdict, axum,
+    Access, ApiConfig, ApiConfigError, Choice, Chooser, Cores, InvalidTenantName, Limits,
+    ReplyWatch, Tenant, Terms, TraceContext, Verdict, axum,
 };
 pub use warmlane_host::SkipRule;
 pub use warmlane_observe::{Observation, Observer, Subject};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use warmlane_fleet::{Report, WorkerSpec};
-use warmlane_frontend::{Access, ApiConfig, Chooser, Frontend, Limits, Tenant, axum, serve};
+use warmlane_frontend::{Access, ApiConfig, Chooser, Cores, Frontend, Limits, Tenant, axum, serve};
 use warmlane_observe::Observer;
 
 use crate::membership::{Membership, SourceId, Update, UpdateError, WorkerSource};
@@ -45,6 +45,20 @@ impl Router {
         stop: S,
     ) -> impl Future<Output = ()> + use<S> {
         serve(listener, self.public_routes(), self.limits, self.observer.clone(), stop)
+    }
+
+    /// Like [`serve`](Self::serve), but on `cores`, which takes less CPU time than a work-stealing
+    /// runtime does. Give their number in [`Limits::threads`] too.
+    ///
+    /// # Cancel safety
+    /// Dropping the future closes the port. Open connections end with the last clone of `cores`.
+    pub fn serve_on<S: Future<Output = ()>>(
+        &self,
+        cores: Cores,
+        listener: TcpListener,
+        stop: S,
+    ) -> impl Future<Output = ()> + use<S> {
+        cores.serve(listener, self.public_routes(), self.limits, self.observer.clone(), stop)
     }
 
     /// Serves the admin API, the metrics and the page on `listener` until the future is dropped.

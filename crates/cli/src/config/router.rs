@@ -1,7 +1,8 @@
 //! From the settings to the router that they describe.
 
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::thread;
 
 use anyhow::{Context, bail};
 use http::HeaderValue;
@@ -150,7 +151,12 @@ impl Settings {
         limits.max_connections = self.bounds.max_connections.get();
         limits.header_timeout = self.bounds.header_timeout;
         limits.client_timeout = self.bounds.client_timeout;
+        limits.threads = Some(self.threads());
         limits
+    }
+
+    pub(crate) fn threads(&self) -> NonZeroUsize {
+        self.threads.or_else(|| thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
     }
 
     pub(crate) fn access(&self) -> Access {

@@ -103,7 +103,7 @@ pub(crate) struct Prompts {
     /// The chat template that the engines were started with [default: the tokenizer's]
     #[arg(long, value_name = "[MODEL=]FILE", value_parser = values::template)]
     pub(crate) chat_template: Vec<ForModel>,
-    /// Each tokenizer's cache of the conversations that it has seen [default: 8MiB]
+    /// Each tokenizer's cache of the conversations that it has seen [default: 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub(crate) tokenizer_cache: Option<usize>,
 }

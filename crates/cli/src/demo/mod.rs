@@ -4,6 +4,7 @@ mod chats;
 
 use std::fs::File;
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ use crate::ports::Ports;
 use crate::serve::StopSignals;
 
 const ENGINES: usize = 4;
+const THREADS: NonZeroUsize = NonZeroUsize::MIN;
 const ANY_PORT: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -63,10 +65,13 @@ async fn demo(args: &Args) -> anyhow::Result<()> {
         Settings::parse_from(["warmlane"])
             .check_admin_port(args.admin_listen)
             .context("the demo has no token, so its admin port stays on loopback")?;
-        (Ports::bind(args.listen, args.admin_listen)?, Some(start_log(args.log.as_deref())?))
+        (
+            Ports::bind(args.listen, args.admin_listen, THREADS)?,
+            Some(start_log(args.log.as_deref())?),
+        )
     } else {
         logging::to_stderr(LogFormat::Text, LevelFilter::WARN)?;
-        (Ports::bind(ANY_PORT, ANY_PORT)?, None)
+        (Ports::bind(ANY_PORT, ANY_PORT, THREADS)?, None)
     };
     println!(
         "{} chats of {} turns each, on {ENGINES} simulated vLLM engines (an 8B model on an H100).\n",
@@ -77,7 +82,8 @@ async fn demo(args: &Args) -> anyhow::Result<()> {
         "policy", "requests", "hit rate", "mean TTFT", "p90 TTFT"
     );
 
-    let (blind, _) = measure("round-robin", Ports::bind(ANY_PORT, ANY_PORT)?, args).await?;
+    let (blind, _) =
+        measure("round-robin", Ports::bind(ANY_PORT, ANY_PORT, THREADS)?, args).await?;
     let (aware, cluster) = measure(DEFAULT_POLICY, kept_ports, args).await?;
     println!(
         "\nMean time to first token under {DEFAULT_POLICY} is {:.2} times that under round-robin.",

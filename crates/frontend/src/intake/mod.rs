@@ -23,8 +23,8 @@ use warmlane_prompt::RequestKind;
 use warmlane_scheduler::Ask;
 
 pub(crate) use self::cold_start::ColdStarts;
+use self::lanes::Lane;
 pub(crate) use self::lanes::Lanes;
-use self::lanes::Work;
 pub(crate) use self::model::model_of;
 pub(crate) use self::views::TokenizeCounts;
 use self::views::Views;
@@ -61,7 +61,7 @@ impl Frontend {
         let is_compressed =
             headers.get(CONTENT_ENCODING).is_some_and(|coding| coding != "identity");
         let budget = self.budget.clone();
-        let parsed = self.lanes.run(Work::to_parse(body.len()), move || {
+        let parsed = self.lanes.run(Lane::to_parse(body.len()), move |_| {
             let call = match api {
                 Api::Other => Call::to_route(method, uri.path(), headers, body),
                 _ => Call::new(api, headers, body),
@@ -117,7 +117,8 @@ impl Frontend {
             ask.pin.as_deref().map(|name| self.pinned_worker(name)).transpose()?;
         let mut history = None;
         if kind == RequestKind::Responses
-            && let Some(found) = self.find_previous(&call, &in_turn, only_worker.as_deref()).await
+            && let Some(found) =
+                Box::pin(self.find_previous(&call, &in_turn, only_worker.as_deref())).await
         {
             only_worker = self.fleet.worker(found.home.worker());
             ask.home = Some(found.home);
@@ -126,19 +127,17 @@ impl Frontend {
         }
 
         let routes = self.routes_to_compare(in_turn, only_worker.as_deref());
-        let frontend = self.clone();
-        let viewed = self.lanes.run(Work::to_tokenize(&call), move || {
-            let view = |route: Arc<Route>| match history {
-                // Only the engine has the history, so no block of the prompt can be hashed.
-                Some(tokens) => {
-                    let tokens = tokens.saturating_add(new_tokens(&call));
-                    (Views::of_length(&route, frontend.context_of(&route, kind), tokens), route)
-                }
-                None => (frontend.local_views(&call, kind, &route), route),
-            };
-            (routes.into_iter().map(view).collect(), call)
-        });
-        let (viewed, call) = viewed.await?;
+        let (viewed, call) = match history {
+            // Only the engine has the history, so no block of the prompt can be hashed.
+            Some(tokens) => {
+                let tokens = tokens.saturating_add(new_tokens(&call));
+                let view = |route: Arc<Route>| {
+                    (Views::of_length(&route, self.context_of(&route, kind), tokens), route)
+                };
+                (routes.into_iter().map(view).collect(), call)
+            }
+            None => self.view_in_lanes(call, kind, routes).await?,
+        };
         let (views, route) = cheapest(viewed, &ask);
         let (prompt, untokenized) = self.finish_views(views, &route).await;
 
@@ -159,6 +158,29 @@ impl Frontend {
         job.received = received;
         job.waited = waited;
         Ok((route, job))
+    }
+
+    /// `call`'s prompt for each of `routes`, from the first lane that allows the work.
+    async fn view_in_lanes(
+        self: &Arc<Self>,
+        mut call: Call,
+        kind: RequestKind,
+        mut routes: Vec<Arc<Route>>,
+    ) -> Result<(Vec<(Views, Arc<Route>)>, Call), ApiError> {
+        let mut lane = Lane::to_tokenize(&call);
+        loop {
+            let frontend = self.clone();
+            let views: Vec<Views>;
+            let viewed = self.lanes.run(lane, move |effort| {
+                let view = |route: &Arc<Route>| frontend.local_views(&call, kind, route, effort);
+                (routes.iter().map(view).collect(), call, routes)
+            });
+            (views, call, routes) = viewed.await?;
+            match lane.next() {
+                Some(next) if views.iter().any(Views::need_more_effort) => lane = next,
+                _ => return Ok((views.into_iter().zip(routes).collect(), call)),
+            }
+        }
     }
 
     pub(crate) fn pinned_worker(&self, name: &str) -> Result<Arc<Worker>, ApiError> {

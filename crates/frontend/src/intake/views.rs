@@ -11,7 +11,7 @@ use warmlane_core::{EngineKind, Fidelity, Layout, Namespace, Prompt, View};
 use warmlane_engines::{Api, Call, Endpoint};
 use warmlane_fleet::{Route, State};
 use warmlane_observe::Gauges;
-use warmlane_prompt::{Request, RequestKind, TextPrefix, tokenize_body};
+use warmlane_prompt::{Effort, PromptError, Request, RequestKind, TextPrefix, tokenize_body};
 
 use super::context::Context;
 use crate::frontend::{Frontend, TokenizerState};
@@ -28,12 +28,17 @@ pub(super) struct Views {
     namespace: Namespace,
     context: Context,
     /// Why the model's tokenizer failed on this prompt, if it did.
-    failure: Option<String>,
+    failure: Option<PromptError>,
 }
 
 impl Views {
     pub(super) fn prompt(&self) -> Prompt {
         self.views.iter().map(|view| self.context.fit(view.clone())).collect()
+    }
+
+    /// Whether the views are unfinished, as the tokenizer was allowed too little.
+    pub(super) fn need_more_effort(&self) -> bool {
+        matches!(self.failure, Some(PromptError::TooMuchNewText))
     }
 
     /// A prompt of which only the length is known.
@@ -66,7 +71,13 @@ impl TokenizeCounts {
 
 impl Frontend {
     /// Does all the work on `call`'s prompt that needs no engine. It grows with the prompt.
-    pub(super) fn local_views(&self, call: &Call, kind: RequestKind, route: &Route) -> Views {
+    pub(super) fn local_views(
+        &self,
+        call: &Call,
+        kind: RequestKind,
+        route: &Route,
+        effort: Effort,
+    ) -> Views {
         let body = call.body();
         let (adapter, salt) = (body.read::<String>("lora_path"), call.cache_salt());
         let namespace = Namespace::new(route.adapter().or(adapter.as_deref()), salt.as_deref());
@@ -80,7 +91,8 @@ impl Frontend {
         let tokenizer = self.tokenizers.of(model);
         for layout in route.pools().layouts() {
             let engine = layout.engine();
-            let mut request = Request::new(kind, &fields).with_context_length(context.tokens);
+            let mut request =
+                Request::new(kind, &fields).with_context_length(context.tokens).with_effort(effort);
             if kind == RequestKind::Other {
                 views.views.push(estimate_other(call, &request, layout, namespace));
                 continue;
@@ -97,7 +109,10 @@ impl Frontend {
                         views.views.push(view);
                         continue;
                     }
-                    Err(error) => views.failure = Some(error.to_string()),
+                    Err(error) => views.failure = Some(error),
+                }
+                if views.need_more_effort() {
+                    break;
                 }
             }
             let estimate = TextPrefix::estimate(&request, layout, namespace);
@@ -129,7 +144,7 @@ impl Frontend {
     ) -> (Prompt, Option<String>) {
         let Views { mut views, to_ask, namespace, context, mut failure } = views;
         for (engine, body) in to_ask {
-            let Some(ids) = self.ask_for_ids(route, engine, body).await else { continue };
+            let Some(ids) = Box::pin(self.ask_for_ids(route, engine, body)).await else { continue };
             for view in views.iter_mut().filter(|view| view.layout().engine() == engine) {
                 *view = View::of_tokens(view.layout(), &ids, namespace);
             }
@@ -137,7 +152,10 @@ impl Frontend {
         if views.iter().all(|view| view.fidelity() != Fidelity::Text) {
             failure = None;
         }
-        (views.into_iter().map(|view| context.fit(view)).collect(), failure)
+        (
+            views.into_iter().map(|view| context.fit(view)).collect(),
+            failure.map(|error| error.to_string()),
+        )
     }
 
     async fn ask_for_ids(

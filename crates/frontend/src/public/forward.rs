@@ -90,22 +90,15 @@ async fn attempt(
             return Err(refusal);
         }
     };
+    // The rarer ways are boxed, or every request's future would be moved about with room for them.
     let Handling::Scheduled(api) = handling else {
-        let method = head.method.clone();
-        let Arrival { call, caller, hints, .. } =
-            frontend.read_request(Api::Other, caller, head, body).await?;
-        let pinned = hints.as_ref().and_then(Hints::pin).map(|name| frontend.pinned_worker(name));
-        let pinned = pinned.transpose()?.map(|worker| Target::new(worker.name().clone(), 0));
-        let (call, targets) = match handling {
-            Handling::StoredResponse => home_of(frontend, call, &caller, pinned).await?,
-            _ => any_workers(frontend, call, &caller, &method, pinned)?,
-        };
-        return send_directly(frontend, &call, targets).await;
+        return Box::pin(attempt_unscheduled(frontend, handling, caller, head, body)).await;
     };
     let handover = head.extensions.remove::<Handover>();
     let arrival = frontend.read_request(api, caller, head, body).await?;
     if let Some(handover) = handover {
-        let (target, response) = handover.choose(frontend, api, subject, arrival, permit).await?;
+        let (target, response) =
+            Box::pin(handover.choose(frontend, api, subject, arrival, permit)).await?;
         return Ok((target, Ok(response)));
     }
     let (route, job) = frontend.make_job(subject, arrival, kind_of(api)).await?;
@@ -134,6 +127,25 @@ async fn attempt(
             Err(ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", other.to_string()))
         }
     }
+}
+
+async fn attempt_unscheduled(
+    frontend: &Frontend,
+    handling: Handling,
+    caller: Caller,
+    head: Parts,
+    body: Body,
+) -> Result<Attempted, ApiError> {
+    let method = head.method.clone();
+    let Arrival { call, caller, hints, .. } =
+        frontend.read_request(Api::Other, caller, head, body).await?;
+    let pinned = hints.as_ref().and_then(Hints::pin).map(|name| frontend.pinned_worker(name));
+    let pinned = pinned.transpose()?.map(|worker| Target::new(worker.name().clone(), 0));
+    let (call, targets) = match handling {
+        Handling::StoredResponse => home_of(frontend, call, &caller, pinned).await?,
+        _ => any_workers(frontend, call, &caller, &method, pinned)?,
+    };
+    send_directly(frontend, &call, targets).await
 }
 
 /// Checks a request's key, and its tenant's limit. Only requests that run the model count towards

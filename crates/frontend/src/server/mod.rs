@@ -1,6 +1,6 @@
 //! Accepts connections up to a bound, and lets them finish when asked to stop.
 
-mod coalesce_wakes;
+mod cores;
 mod write_timeout;
 
 use std::pin::pin;
@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use warmlane_core::RequestId;
 use warmlane_observe::{Observer, Subject};
 
-use self::coalesce_wakes::coalesce_wakes;
+pub use self::cores::Cores;
 use self::write_timeout::WriteTimeout;
 use crate::Limits;
 use crate::error::{ApiError, Shape};
@@ -40,6 +40,32 @@ pub async fn serve(
     observer: Arc<dyn Observer>,
     stop: impl Future<Output = ()>,
 ) {
+    serve_port(None, listener, routes, limits, observer, stop).await;
+}
+
+impl Cores {
+    /// Like [`serve`], but each connection is served by one of these threads, which takes less CPU
+    /// time. The caller's runtime only accepts them.
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        routes: Router,
+        limits: Limits,
+        observer: Arc<dyn Observer>,
+        stop: impl Future<Output = ()>,
+    ) {
+        serve_port(Some(&self), listener, routes, limits, observer, stop).await;
+    }
+}
+
+async fn serve_port(
+    cores: Option<&Cores>,
+    listener: TcpListener,
+    routes: Router,
+    limits: Limits,
+    observer: Arc<dyn Observer>,
+    stop: impl Future<Output = ()>,
+) {
     let connections = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
     let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
     let stopping = watch::Sender::new(());
@@ -50,11 +76,15 @@ pub async fn serve(
             stream = accept(&listener) => stream,
         };
         if let Ok(permit) = connections.clone().try_acquire_owned() {
-            let connection = serve_connection(stream, routes.clone(), limits, stopping.subscribe());
-            tokio::spawn(async move {
-                coalesce_wakes(connection).await;
+            let (routes, stopping) = (routes.clone(), stopping.subscribe());
+            let serve = move |stream| async move {
+                serve_connection(stream, routes, limits, stopping).await;
                 drop(permit);
-            });
+            };
+            match cores {
+                Some(cores) => cores.adopt(stream, serve),
+                None => drop(tokio::spawn(serve(stream))),
+            }
             continue;
         }
         let message = format!("the router already has {} connections", limits.max_connections);

@@ -3,6 +3,7 @@
 mod access;
 mod admin;
 mod cold_start;
+mod cores;
 mod memory;
 mod requests;
 mod routes;

@@ -75,6 +75,7 @@ async fn a_small_body_of_many_messages_is_tokenized_off_the_runtimes_threads() {
     for (line, body, is_moved) in [
         (CHAT, json!({"messages": code}), false),
         (CHAT, json!({"messages": many}), true),
+        (CHAT, json!({"messages": code, "tools": many}), true),
         ("POST /v1/responses", json!({"input": many}), true),
     ] {
         assert_eq!(rig.public(request(line, &[], format!("{body:#}"))).await.status, 200);

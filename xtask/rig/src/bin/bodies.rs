@@ -7,9 +7,10 @@ use serde_json::json;
 use tokio::task::JoinSet;
 use warmlane_rig::{Binary, Client, Engine, MIB, MODEL, Request, Router, Verdict, prose, until};
 
-/// The defaults of `--max-body-size`, `--max-bytes-in-flight` and `--tokenizer-cache`.
+/// The defaults of `--max-body-size` and `--max-bytes-in-flight`.
 const MAX_BODY: u64 = 32 * MIB;
 const IN_FLIGHT: u64 = 256 * MIB;
+/// A small cache leaves less room in which a leak could hide.
 const TOKENIZER_CACHE: u64 = 8 * MIB;
 /// What tokenizing a body may take beside the body itself, as a multiple of its size.
 const WORKING_COPIES: u64 = 8;
@@ -71,7 +72,8 @@ struct Trial {
 impl Trial {
     async fn start(binary: &Binary, engine: &Engine, max_body: u64) -> Result<Self> {
         // No upload may time out only because the machine is busy.
-        let flags = ["--max-body-size", &max_body.to_string(), "--client-timeout", "10m"];
+        let cache = format!("--tokenizer-cache={TOKENIZER_CACHE}");
+        let flags = ["--max-body-size", &max_body.to_string(), "--client-timeout", "10m", &cache];
         let router = binary.router(&[engine.url()], &flags).await?;
         router.wait_healthy(1).await?;
         Ok(Self { idle_rss: router.process().usage()?.rss, router })

@@ -26,6 +26,11 @@ impl Binary {
         Ok((Self(std::path::absolute(path)?), arguments.collect()))
     }
 
+    /// The binary at `path`.
+    pub fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
     /// A command line to finish, which is offline and takes no setting from the environment.
     pub fn command(&self, subcommand: &str) -> Command {
         let mut command = Command::new(&self.0);

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use crate::e2e::envoy::envoy;
 use crate::e2e::rig;
 use crate::e2e::tools::Tools;
 use crate::workspace::Workspace;
@@ -36,6 +37,10 @@ fn proxy(workspace: &Workspace, arguments: &[&str]) -> Result<()> {
             Ok(folder) => programs.push(format!("{name}={}/bin/{name}", folder.display())),
             Err(error) => eprintln!("{error:#}"),
         }
+    }
+    match envoy(&tools) {
+        Ok(program) => programs.push(format!("envoy={}", program.display())),
+        Err(error) => eprintln!("{error:#}"),
     }
     let programs = programs.iter().map(String::as_str);
     rig(workspace, "proxy", &Vec::from_iter(programs.chain(arguments.iter().copied())))

@@ -22,6 +22,6 @@ pub(super) fn live(workspace: &Workspace, _: &[&str]) -> Result<()> {
     supervise(script.arg(warmlane(workspace)?).arg(envoy(&tools)?).arg(tools.vllm()?))
 }
 
-fn envoy(tools: &Tools) -> Result<PathBuf> {
+pub(crate) fn envoy(tools: &Tools) -> Result<PathBuf> {
     Ok(tools.virtual_env("envoy", ENVOY)?.join("bin/envoy"))
 }

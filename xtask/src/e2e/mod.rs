@@ -2,7 +2,7 @@
 
 mod agents;
 mod api;
-mod envoy;
+pub(crate) mod envoy;
 mod install;
 pub(crate) mod tools;
 

@@ -1,4 +1,4 @@
-//! A process with all its descendants, since a router may be more than one process.
+//! Some processes with all their descendants, since a router may be more than one process.
 
 use std::collections::HashMap;
 use std::fs;
@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use warmlane_rig::{Process, Usage};
 
 /// Dropping it kills them all.
-pub(crate) struct Family(pub(crate) Process);
+pub(crate) struct Family(pub(crate) Vec<Process>);
 
 /// Each thread's time on a CPU, in nanoseconds. [`Usage::cpu`] moves in steps of 10 ms, which is
 /// too coarse for a turn.
@@ -32,13 +32,17 @@ impl Family {
         self.members().into_iter().map(|id| Ok(Usage::of(id)?.rss)).sum()
     }
 
+    pub(crate) fn logs(&self) -> String {
+        self.0.iter().filter_map(|process| process.log().ok()).collect()
+    }
+
     fn members(&self) -> Vec<u32> {
         let parent_of = |id| {
             let stat = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
             Some((id, stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse::<u32>().ok()?))
         };
         let mut others: Vec<_> = ids_in("/proc").into_iter().filter_map(parent_of).collect();
-        let mut members = vec![self.0.id()];
+        let mut members = Vec::from_iter(self.0.iter().map(Process::id));
         while let Some(child) = others.iter().position(|(_, parent)| members.contains(parent)) {
             members.push(others.swap_remove(child).0);
         }

@@ -13,7 +13,7 @@ use crate::mock::CHUNK_GAP;
 use crate::prompts::{Author, Chat};
 
 /// With 22 messages of this size, a body has 49 kB.
-const MESSAGE_BYTES: usize = 2175;
+pub(crate) const MESSAGE_BYTES: usize = 2175;
 const EXCHANGES: usize = 10;
 pub(crate) const SHORT_BYTES: usize = 80;
 const STREAMS: usize = 64;
@@ -85,6 +85,15 @@ impl Work {
     }
 }
 
+pub(crate) fn prompt_tokens(chats: &[Arc<Chat>]) -> u64 {
+    chats.iter().map(|chat| chat.prompt_tokens()).sum()
+}
+
+/// The requests among `chats`, or the chunks of those that are streamed.
+pub(crate) fn units(chats: &[Arc<Chat>]) -> u32 {
+    chats.iter().map(|chat| chat.chunks.unwrap_or(1) as u32).sum()
+}
+
 /// Sends `chat`, checks its reply, and gives the time to its first token.
 pub(crate) async fn exchange(client: &mut Client, chat: &Chat) -> Result<Duration> {
     let reply = client.send(&chat.request).await?;
@@ -92,7 +101,7 @@ pub(crate) async fn exchange(client: &mut Client, chat: &Chat) -> Result<Duratio
         None => {
             let reply = reply.json()?;
             reply["choices"][0]["message"]["content"] == chat.answer
-                && reply["usage"]["prompt_tokens"] == chat.prompt_tokens
+                && reply["usage"]["prompt_tokens"] == chat.prompt_tokens()
         }
         Some(chunks) => {
             let is_token = |event: &Value| event["choices"][0]["delta"]["content"] == chat.answer;

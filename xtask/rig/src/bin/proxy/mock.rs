@@ -1,10 +1,11 @@
 //! Workers that answer as vLLM does, and compute nothing.
 //!
 //! A reply holds a digest of the messages that arrived, so the client can tell that its request
-//! came through whole. The request's `user` says which prompt length to report.
+//! came through whole. The request's `user` says where in the library its tokens are.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,25 +13,78 @@ use httparse::Status;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
+
+use crate::events;
+use crate::prompts::{BLOCK_TOKENS, Library, Tokens};
 
 pub(crate) const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub(crate) const CHUNK_GAP: Duration = Duration::from_millis(20);
 
-const METRICS: &str = r#"vllm:num_requests_running{engine="0"} 0.0
-vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="0",num_gpu_blocks="28125"} 1.0
-"#;
+/// So many prompts may wait to be published.
+const MAX_UNPUBLISHED: usize = 1024;
 
-/// Starts a worker on the current runtime, and gives its address.
-pub(crate) async fn start() -> Result<SocketAddr> {
-    let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let address = listener.local_addr()?;
-    tokio::spawn(async move {
-        while let Ok((stream, _)) = listener.accept().await {
-            tokio::spawn(converse(stream));
-        }
-    });
-    Ok(address)
+/// A worker on the current runtime, which runs until it is dropped.
+pub(crate) struct Mock {
+    address: SocketAddr,
+    events: SocketAddr,
+    _tasks: JoinSet<Result<()>>,
+}
+
+/// What a worker's connections share.
+#[derive(Clone)]
+struct Engine {
+    library: Library,
+    kv_tokens: usize,
+    to_publish: mpsc::Sender<Arc<Tokens>>,
+}
+
+impl Mock {
+    /// Every worker publishes events, read or not, so that all take the same time.
+    pub(crate) async fn start(library: Library, kv_tokens: usize) -> Result<Self> {
+        let (listener, mut tasks) = (TcpListener::bind("127.0.0.1:0").await?, JoinSet::new());
+        let socket = TcpListener::bind("127.0.0.1:0").await?.into_std()?;
+        let (address, events) = (listener.local_addr()?, socket.local_addr()?);
+        let (to_publish, prompts) = mpsc::channel(MAX_UNPUBLISHED);
+        let engine = Engine { library, kv_tokens, to_publish };
+        tasks.spawn(events::publish(socket, kv_tokens, prompts));
+        tasks.spawn(async move {
+            loop {
+                tokio::spawn(converse(listener.accept().await?.0, engine.clone()));
+            }
+        });
+        Ok(Self { address, events, _tasks: tasks })
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// What Warmlane's `--worker` takes.
+    pub(crate) fn spec(&self, with_events: bool) -> String {
+        let events = with_events.then(|| format!(",events=tcp://{}", self.events));
+        format!("http://{}{}", self.address, events.unwrap_or_default())
+    }
+}
+
+impl Engine {
+    /// Has the blocks of `request`'s prompt published, and gives its length.
+    async fn compute(&self, request: &Value) -> Result<usize> {
+        let place = request["user"].as_str().and_then(|user| user.parse().ok());
+        let Some(prompt) = place.and_then(|place| self.library.get(place)) else { return Ok(0) };
+        self.to_publish.send(prompt.clone()).await?;
+        Ok(prompt.ids.len())
+    }
+
+    fn metrics(&self) -> String {
+        format!(
+            "vllm:num_requests_running{{engine=\"0\"}} 0.0\nvllm:cache_config_info{{block_size=\
+             \"{BLOCK_TOKENS}\",enable_prefix_caching=\"True\",engine=\"0\",num_gpu_blocks=\"{}\"}} 1.0\n",
+            self.kv_tokens / BLOCK_TOKENS
+        )
+    }
 }
 
 /// What a worker says to `messages`, once for each token.
@@ -42,7 +96,7 @@ pub(crate) fn answer_to(messages: &Value) -> String {
     format!(" {:08x}", digest.finish() as u32)
 }
 
-async fn converse(mut stream: TcpStream) -> Result<()> {
+async fn converse(mut stream: TcpStream, engine: Engine) -> Result<()> {
     stream.set_nodelay(true)?;
     let mut buffer = Vec::new();
     loop {
@@ -50,16 +104,17 @@ async fn converse(mut stream: TcpStream) -> Result<()> {
         let (status, reply) = match path.as_str() {
             "/v1/chat/completions" => {
                 let request: Value = serde_json::from_slice(&body)?;
+                let tokens = engine.compute(&request).await?;
                 if request["stream"] == true {
                     stream_reply(&mut stream, &request).await?;
                     continue;
                 }
-                ("200 OK", whole_reply(&request).to_string())
+                ("200 OK", whole_reply(&request, tokens).to_string())
             }
             "/health" => ("200 OK", String::new()),
             "/version" => ("200 OK", json!({"version": "0.33.0"}).to_string()),
             "/v1/models" => ("200 OK", models().to_string()),
-            "/metrics" => ("200 OK", METRICS.to_owned()),
+            "/metrics" => ("200 OK", engine.metrics()),
             // As without --enable-scale-out. vllm-router asks for it before each request.
             "/v1/chat/completions/render" => ("403 Forbidden", refusal("Scale-out is disabled")),
             _ => ("404 Not Found", refusal("Not Found")),
@@ -79,13 +134,17 @@ async fn read_request(stream: &mut TcpStream, buffer: &mut Vec<u8>) -> Result<(S
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut head = httparse::Request::new(&mut headers);
         if let Status::Complete(start) = head.parse(buffer)? {
-            let length =
-                head.headers.iter().find(|one| one.name.eq_ignore_ascii_case("content-length"));
-            let length: usize =
-                str::from_utf8(length.map_or(b"0", |header| header.value))?.parse()?;
-            if buffer.len() - start >= length {
+            let header = |name| head.headers.iter().find(|it| it.name.eq_ignore_ascii_case(name));
+            let body = match header("content-length") {
+                Some(length) => {
+                    let length: usize = str::from_utf8(length.value)?.parse()?;
+                    buffer.get(start..start + length).map(|body| (body.to_vec(), length))
+                }
+                None if header("transfer-encoding").is_some() => unchunked(&buffer[start..]),
+                None => Some((Vec::new(), 0)),
+            };
+            if let Some((body, length)) = body {
                 let path = head.path.context("no path")?.to_owned();
-                let body = buffer[start..start + length].to_vec();
                 buffer.drain(..start + length);
                 return Ok((path, body));
             }
@@ -93,6 +152,21 @@ async fn read_request(stream: &mut TcpStream, buffer: &mut Vec<u8>) -> Result<(S
         buffer.reserve(64 << 10);
         ensure!(stream.read_buf(buffer).await? > 0, "the connection was closed");
     }
+}
+
+/// The chunked body that `bytes` open with, and its length there, once all of it has come. Envoy sends
+/// a body so when a picker has seen it.
+fn unchunked(bytes: &[u8]) -> Option<(Vec<u8>, usize)> {
+    let (mut chunks, mut at) = (Vec::new(), 0);
+    while let Ok(Status::Complete((used, size))) = httparse::parse_chunk_size(&bytes[at..]) {
+        let size = usize::try_from(size).ok()?;
+        chunks.push(&bytes.get(at + used..at + used + size + 2)?[..size]);
+        at += used + size + 2;
+        if size == 0 {
+            return Some((chunks.concat(), at));
+        }
+    }
+    None
 }
 
 fn refusal(why: &str) -> String {
@@ -113,11 +187,10 @@ fn envelope(object: &str, choice: &Value) -> Value {
     })
 }
 
-fn whole_reply(request: &Value) -> Value {
+fn whole_reply(request: &Value, tokens: usize) -> Value {
     let message = json!({"role": "assistant", "content": answer_to(&request["messages"])});
     let choice =
         json!({"index": 0, "message": message, "logprobs": null, "finish_reason": "length"});
-    let tokens: u32 = request["user"].as_str().and_then(|user| user.parse().ok()).unwrap_or(0);
     let mut reply = envelope("chat.completion", &choice);
     reply["usage"] = json!({
         "prompt_tokens": tokens, "total_tokens": tokens + 1, "completion_tokens": 1,
@@ -128,9 +201,10 @@ fn whole_reply(request: &Value) -> Value {
 
 async fn stream_reply(stream: &mut TcpStream, request: &Value) -> Result<()> {
     let chunk = |data: &str| format!("{:x}\r\ndata: {data}\n\n\r\n", data.len() + 8);
+    let answer = answer_to(&request["messages"]);
     let token = |finish_reason: Option<&str>| {
         let choice = json!({
-            "index": 0, "delta": {"content": answer_to(&request["messages"])}, "logprobs": null,
+            "index": 0, "delta": {"content": answer}, "logprobs": null,
             "finish_reason": finish_reason, "token_ids": null,
         });
         chunk(&envelope("chat.completion.chunk", &choice).to_string())

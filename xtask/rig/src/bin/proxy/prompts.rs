@@ -1,22 +1,62 @@
 //! Made-up chats, with their true lengths in the model's tokens.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use warmlane_rig::{Binary, Client, Engine, Request};
 
 use crate::mock::{MODEL, answer_to};
 
+pub(crate) const BLOCK_TOKENS: usize = 16;
+
+/// A prompt as an engine has it.
+pub(crate) struct Tokens {
+    pub(crate) ids: Vec<u32>,
+    /// An id for each full block, which stands for all before it too.
+    pub(crate) blocks: Vec<u64>,
+}
+
+/// The tokens of the chats that are in use, so that the mock workers need not tokenize.
+#[derive(Clone, Default)]
+pub(crate) struct Library(Arc<Mutex<Vec<Weak<Tokens>>>>);
+
+impl Library {
+    pub(crate) fn get(&self, place: usize) -> Option<Arc<Tokens>> {
+        self.0.lock().get(place)?.upgrade()
+    }
+
+    fn add(&self, ids: Vec<u32>) -> (usize, Arc<Tokens>) {
+        let mut so_far = DefaultHasher::new();
+        let blocks = ids.chunks_exact(BLOCK_TOKENS).map(|block| {
+            block.hash(&mut so_far);
+            so_far.finish()
+        });
+        let tokens = Arc::new(Tokens { blocks: blocks.collect(), ids });
+        let mut all = self.0.lock();
+        all.push(Arc::downgrade(&tokens));
+        (all.len() - 1, tokens)
+    }
+}
+
 /// A request, and what must come of it.
 pub(crate) struct Chat {
     pub(crate) request: Request,
-    pub(crate) prompt_tokens: u64,
+    tokens: Arc<Tokens>,
     pub(crate) answer: String,
     /// The tokens of its reply, if that is streamed.
     pub(crate) chunks: Option<usize>,
+}
+
+impl Chat {
+    pub(crate) fn prompt_tokens(&self) -> u64 {
+        self.tokens.ids.len() as u64
+    }
 }
 
 /// Writes chats that never repeat.
@@ -24,7 +64,8 @@ pub(crate) struct Author {
     /// The vocabulary's whole words, commonest first.
     words: Vec<String>,
     random: Rng,
-    /// It counts tokens, so that the mock workers need not.
+    library: Library,
+    /// It tokenizes, apart from the router under test.
     counter: Client,
     _engine: Engine,
 }
@@ -43,9 +84,14 @@ impl Author {
         Ok(Self {
             words: words.filter(|word| !word.is_empty()).map(str::to_owned).collect(),
             random: Rng::with_seed(1),
+            library: Library::default(),
             counter: Client::new(engine.address()),
             _engine: engine,
         })
+    }
+
+    pub(crate) fn library(&self) -> Library {
+        self.library.clone()
     }
 
     /// A system message and `exchanges` pairs of question and answer, of `bytes` each.
@@ -61,19 +107,27 @@ impl Author {
         bytes: usize,
         chunks: Option<usize>,
     ) -> Result<Chat> {
-        let messages = Value::from([history, &[self.message("user", bytes)]].concat());
-        let answer = answer_to(&messages);
+        let messages = [history, &[self.message("user", bytes)]].concat();
+        self.chat_of(&messages, chunks).await
+    }
+
+    pub(crate) async fn chat_of(
+        &mut self,
+        messages: &[Value],
+        chunks: Option<usize>,
+    ) -> Result<Chat> {
         let mut body = json!({"model": MODEL, "messages": messages});
-        let counted = self.counter.send(&Request::post("/tokenize", &body)).await?.json()?;
-        let prompt_tokens = counted["count"].as_u64().context("no count of tokens")?;
-        body["user"] = prompt_tokens.to_string().into();
+        let answer = answer_to(&body["messages"]);
+        let mut counted = self.counter.send(&Request::post("/tokenize", &body)).await?.json()?;
+        let (place, tokens) = self.library.add(serde_json::from_value(counted["tokens"].take())?);
+        body["user"] = place.to_string().into();
         body["stream"] = chunks.is_some().into();
         body["max_tokens"] = chunks.unwrap_or(1).into();
         let request = Request::post("/v1/chat/completions", &body);
-        Ok(Chat { request, prompt_tokens, answer, chunks })
+        Ok(Chat { request, tokens, answer, chunks })
     }
 
-    fn message(&mut self, role: &str, bytes: usize) -> Value {
+    pub(crate) fn message(&mut self, role: &str, bytes: usize) -> Value {
         let mut text = String::new();
         while text.len() < bytes {
             match self.random.u8(..40) {

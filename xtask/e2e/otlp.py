@@ -15,7 +15,7 @@ from peer import Peer, peer
 from traffic import MODEL, chat
 
 TRACE, CLIENT_SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
-SETTINGS = '[[tenant]]\nname = "red"\nkeys = ["red-key"]\n'
+SETTINGS = 'known-model = ["absent"]\n[[tenant]]\nname = "red"\nkeys = ["red-key"]\n'
 KEY = {"authorization": "Bearer red-key"}
 STATUS_ERROR = b"\x02"
 
@@ -80,7 +80,7 @@ class Collector(Process):
         self.url, self.grpc_url = f"http://{http}", f"http://{grpc}"
         flags = [f"--otlp-http-endpoint={http}", f"--otlp-grpc-endpoint={grpc}"]
         flags += ["--exporter=otlp", f"--otlp-exporter-endpoint={sink.url}"]
-        flags += ["--otlp-exporter-protocol=http", "--otlp-exporter-compression=none"]
+        flags += ["--otlp-exporter-protocol=http"]
         super().__init__([rotel, "start", *flags], {"RUST_LOG": "info"})
 
 
@@ -112,11 +112,12 @@ def check_requests(verdict: Verdict, binary: str, collector: Collector, sink: Pe
             requests = {
                 "streamed": KEY | {"x-warmlane-worker": "sound"},
                 "failed": KEY | {"x-warmlane-worker": "failing"},
-                "unserved": KEY | {"x-warmlane-worker": "nobody"},
+                "unserved": KEY,
                 "keyless": {},
             }
             for name, headers in requests.items():
-                chat(router.url(), "a secret", headers | {"x-request-id": name})
+                model = "absent" if name == "unserved" else MODEL
+                chat(router.url(), "a secret", headers | {"x-request-id": name}, model=model)
             router.wait_until("the spans came", lambda: requests.keys() <= spans_at(sink).keys())
             verdict.expect('"finished"' not in router.log(), "the log keeps to RUST_LOG")
 

@@ -1,6 +1,7 @@
 """A server on loopback that stands in for a worker, or for where a collector sends its spans."""
 
 import contextlib
+import gzip
 import http.server
 import json
 import threading
@@ -28,6 +29,8 @@ class PeerHandler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["content-length"]))
+        if self.headers["content-encoding"] == "gzip":
+            body = gzip.decompress(body)
         if "x-warmlane-probe" not in self.headers:
             self.server.posts.append((self.path, self.headers, body))
         self.answer(self.server.status, b"" if self.path == "/v1/traces" else b"{}")

@@ -20,8 +20,9 @@ pub struct Limits {
     pub header_timeout: Duration,
     /// How long a client may take to send a body, or may leave a reply unread.
     pub client_timeout: Duration,
-    /// The cores that long prompts may keep busy. Without it, they are the threads of the runtime that
-    /// serves the first such prompt, so set it along with [`Cores`](crate::Cores).
+    /// The number of serving threads, which sets how many long prompts are read at once. Without it,
+    /// that of the runtime which serves the first such prompt counts, so set it along with
+    /// [`Cores`](crate::Cores).
     pub threads: Option<NonZeroUsize>,
 }
 

@@ -20,6 +20,16 @@ static HELPERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
     ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "tokenizer".into()).build().ok()
 });
 
+/// How many of the helpers have a job.
+static BUSY_HELPERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Takes one of `pool`'s threads, if one is idle. A prompt waits for each job that it has given out,
+/// so none may queue behind another prompt's.
+fn claim_helper(pool: &ThreadPool) -> bool {
+    let one_more = |busy| (busy < pool.current_num_threads()).then_some(busy + 1);
+    BUSY_HELPERS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_ok()
+}
+
 impl Encoder {
     /// The ids of each of `pieces`, in their order, from up to so many `threads`.
     pub(crate) fn encode_each(
@@ -42,7 +52,12 @@ impl Encoder {
         let helpers = threads.min(pieces.len()).min(bytes / MIN_BYTES_A_THREAD).saturating_sub(1);
         match (helpers > 0).then(|| HELPERS.as_ref()).flatten() {
             Some(pool) => pool.in_place_scope(|scope| {
-                (0..helpers).for_each(|_| scope.spawn(|_| work()));
+                for _ in (0..helpers).take_while(|_| claim_helper(pool)) {
+                    scope.spawn(|_| {
+                        work();
+                        BUSY_HELPERS.fetch_sub(1, Ordering::Relaxed);
+                    });
+                }
                 work();
             }),
             None => work(),

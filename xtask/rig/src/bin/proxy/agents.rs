@@ -85,7 +85,7 @@ pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
     }
     table.row("Resident memory, MiB", |router| (router.resident_bytes / MIB).to_string());
     println!();
-    let verdict = &mut bench.verdict;
+    let verdict = &mut bench.bounds;
     table.bound(verdict, "CPU for a later turn", (0.33, SMG), |router| cpu(router, 1));
     table.bound(verdict, "p99 of its latency", (1.0, SMG), |router| added(router, 1, 0.99));
     Ok(())

@@ -38,7 +38,7 @@ pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
         if entry.name == WARMLANE {
             let what = format!("{} instructions for a short request", counts[0]);
             let most = MOST_FOR_A_SHORT_REQUEST;
-            bench.verdict.expect(counts[0] <= most, format!("{what}; the bound is {most}"));
+            bench.bounds.expect(counts[0] <= most, format!("{what}; the bound is {most}"));
         }
         table.0.push((entry.name, counts));
     }

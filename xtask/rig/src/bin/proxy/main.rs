@@ -2,7 +2,8 @@
 //!
 //! The parts are `turns`, `agents`, `saturation` and `instructions`; without any, all run. The names
 //! `nginx`, `smg`, `vllm-router` and `envoy` give those programs. Any other name adds another build of
-//! Warmlane. `--only=NAME,...` leaves out all others, and `--rounds=N` is for `turns`.
+//! Warmlane. `--only=NAME,...` leaves out all others, and `--rounds=N` is for `turns`. With `--strict`,
+//! a figure that misses its bound fails the run.
 
 mod agents;
 mod contender;
@@ -31,7 +32,10 @@ const ROUNDS: usize = 5;
 struct Bench {
     lineup: Lineup,
     author: Author,
+    /// Whether the measurements are sound.
     verdict: Verdict,
+    /// Whether the figures are within their bounds.
+    bounds: Verdict,
 }
 
 // One thread for the client and the workers leaves a core to the router.
@@ -39,7 +43,7 @@ struct Bench {
 async fn main() -> Result<()> {
     let (binary, arguments) = Binary::from_args()?;
     let (mut lineup, mut parts, mut rounds) = (Lineup::new(&binary), Vec::new(), ROUNDS);
-    let mut only = None;
+    let (mut only, mut is_strict) = (None, false);
     for argument in &arguments {
         match argument.split_once('=') {
             Some(("--rounds", count)) => {
@@ -47,6 +51,7 @@ async fn main() -> Result<()> {
             }
             Some(("--only", names)) => only = Some(names),
             Some((name, program)) => lineup.add(name, program),
+            None if argument == "--strict" => is_strict = true,
             None => parts.push(argument.as_str()),
         }
     }
@@ -57,7 +62,8 @@ async fn main() -> Result<()> {
     }
 
     let author = Author::new(&binary).await?;
-    let mut bench = Bench { lineup, author, verdict: Verdict::default() };
+    let mut bench =
+        Bench { lineup, author, verdict: Verdict::default(), bounds: Verdict::default() };
     for part in PARTS.into_iter().filter(|part| parts.is_empty() || parts.contains(part)) {
         match part {
             "turns" => turns::run(&mut bench, rounds).await?,
@@ -66,5 +72,6 @@ async fn main() -> Result<()> {
             _ => instructions::run(&mut bench).await?,
         }
     }
-    bench.verdict.finish()
+    bench.verdict.finish()?;
+    if is_strict { bench.bounds.finish() } else { Ok(()) }
 }

@@ -84,7 +84,7 @@ pub(crate) async fn run(bench: &mut Bench, rounds: usize) -> Result<()> {
         router.check_work(counted, sent_tokens, &mut bench.verdict).await?;
         table.0.push((router.name.clone(), figures));
     }
-    report(&table, &direct, &mut bench.verdict);
+    report(&table, &direct, &mut bench.bounds);
     Ok(())
 }
 

@@ -142,20 +142,24 @@ def metrics_token(stage: Stage) -> None:
 
 def trouble_without_errors(stage: Stage) -> None:
     """clients that leave, and a model without a worker, are said though no request has an error"""
-    with SimEngine(stage.binary) as one, SimEngine(stage.binary, "--model", "second") as other:
-        with Router(stage.binary, [one.url, other.url]) as router, stage.visit(router) as page:
-            status = page.locator("#status")
-            expect(page.locator("#worker-counts")).to_have_text("2 healthy")
-            expect(status).to_have_text("live")
-            with open_chat(router.url(), "leaves"):
-                expect(page.locator("#kinds")).to_contain_text("running 1")
-            expect(status).to_have_text("clients are leaving")
-            assert chat(router.url(), "Hi").status == 200
-            expect(status).to_have_text("live")
-            other.kill()
-            router.wait_until("it was down", lambda: "down" in str(router.workers()))
-            expect(status).to_have_text("a model has no worker")
-            expect(page.locator("#trouble")).to_have_text("No healthy worker serves second.")
+    with (
+        SimEngine(stage.binary) as one,
+        SimEngine(stage.binary, "--model", "second") as other,
+        Router(stage.binary, [one.url, other.url]) as router,
+        stage.visit(router) as page,
+    ):
+        status = page.locator("#status")
+        expect(page.locator("#worker-counts")).to_have_text("2 healthy")
+        expect(status).to_have_text("live")
+        with open_chat(router.url(), "leaves"):
+            expect(page.locator("#kinds")).to_contain_text("running 1")
+        expect(status).to_have_text("clients are leaving")
+        assert chat(router.url(), "Hi").status == 200
+        expect(status).to_have_text("live")
+        other.kill()
+        router.wait_until("it was down", lambda: "down" in str(router.workers()))
+        expect(status).to_have_text("a model has no worker")
+        expect(page.locator("#trouble")).to_have_text("No healthy worker serves second.")
 
 
 class BlankSite(http.server.BaseHTTPRequestHandler):

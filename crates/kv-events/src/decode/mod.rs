@@ -5,10 +5,12 @@ mod groups;
 mod msgpack;
 mod wire;
 
+use std::mem;
+
 use warmlane_core::{BlockSize, CacheEvent, EngineKind, Repeat, Tier};
 
 use self::groups::Groups;
-use self::wire::{Fields, WireEvent};
+use self::wire::{Fields, Kind, WireEvent};
 
 /// The largest payload that is read: 32 MiB, enough for a prompt of a million tokens in any
 /// dialect.
@@ -81,19 +83,21 @@ impl Decoder {
         if payload.len() > MAX_PAYLOAD_BYTES {
             return Err(DecodeError::Oversized { bytes: payload.len() as u64 });
         }
-        let wire = wire::read_batch(payload)?;
+        let mut wire = wire::read_batch(payload)?;
         let mut batch = Batch { dp_rank: wire.dp_rank, ..Batch::default() };
         let mut history = History::Continues;
         if self.learn(&wire.events) {
             batch.events.push(CacheEvent::Cleared);
         }
-        for event in wire.events {
-            let event = match event {
-                WireEvent::Stored(store) => self.stored(store),
-                WireEvent::Removed(removal) => self
-                    .tier(&removal)
-                    .map(|tier| CacheEvent::Removed { tier, blocks: removal.hashes }),
-                WireEvent::Cleared => {
+        batch.events.reserve(wire.events.len());
+        for WireEvent { kind, fields } in &mut wire.events {
+            let event = match kind {
+                Kind::Stored => self.stored(fields),
+                Kind::Removed => self.tier(fields).map(|tier| CacheEvent::Removed {
+                    tier,
+                    blocks: mem::take(&mut fields.hashes),
+                }),
+                Kind::Cleared => {
                     history = History::StartsAfresh;
                     Some(CacheEvent::Cleared)
                 }
@@ -109,10 +113,8 @@ impl Decoder {
     /// Looks over a whole batch first, since removals come before the stores that explain them.
     /// True if what earlier batches stored belongs to a group that is no longer indexed.
     fn learn(&mut self, events: &[WireEvent<'_>]) -> bool {
-        let stores = events.iter().filter_map(|event| match event {
-            WireEvent::Stored(store) if store.is_own() => Some(store),
-            _ => None,
-        });
+        let stores = events.iter().filter(|event| event.kind == Kind::Stored);
+        let stores = stores.map(|event| &event.fields).filter(|store| store.is_own());
         let had_chosen = self.groups.has_chosen();
         let mut displaced = false;
         for store in stores.clone() {
@@ -127,8 +129,8 @@ impl Decoder {
         had_chosen && displaced
     }
 
-    fn stored(&self, store: Fields<'_>) -> Option<CacheEvent> {
-        let (tier, repeat) = (self.tier(&store)?, self.repeat);
+    fn stored(&self, store: &mut Fields<'_>) -> Option<CacheEvent> {
+        let (tier, repeat) = (self.tier(store)?, self.repeat);
         // vLLM's offload connector leaves keys out, so a salted block would move to the base model.
         let may_hide_keys = tier != Tier::Device
             && self.has_seen_keys
@@ -138,13 +140,13 @@ impl Decoder {
         let size = if described { BlockSize::new(store.block_size) } else { None };
         match size {
             Some(size) if self.groups.size().is_none_or(|full| full == size) => {
-                let (parent, blocks) = blocks::place(&store, size)?;
+                let (parent, blocks) = blocks::place(store, size)?;
                 Some(CacheEvent::Stored { tier, parent, blocks, repeat })
             }
             // A partly filled block, which no request's hashes can match.
             Some(_) if tier == Tier::Device => None,
             // Only the ids are of use, also for an offload in chunks of another size.
-            _ => Some(CacheEvent::Copied { tier, blocks: store.hashes, repeat }),
+            _ => Some(CacheEvent::Copied { tier, blocks: mem::take(&mut store.hashes), repeat }),
         }
     }
 

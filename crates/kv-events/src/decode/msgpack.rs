@@ -19,6 +19,25 @@ pub(super) enum Item<'a> {
     Other,
 }
 
+impl<'a> Item<'a> {
+    pub(super) fn text(self) -> Option<&'a [u8]> {
+        if let Self::Str(text) = self { Some(text) } else { None }
+    }
+
+    fn values_inside(self) -> usize {
+        match self {
+            Self::Array(items) => items,
+            Self::Map(pairs) => 2 * pairs,
+            _ => 0,
+        }
+    }
+
+    /// The number that this is, if it is one and fits.
+    pub(super) fn small_number(self) -> Option<u32> {
+        if let Self::Unsigned(number) = self { number.try_into().ok() } else { None }
+    }
+}
+
 /// The unread rest of a payload. A copy is a bookmark.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Reader<'a>(&'a [u8]);
@@ -37,6 +56,9 @@ impl<'a> Reader<'a> {
         let [marker] = self.fixed()?;
         Ok(match marker {
             0x00..=0x7f => Item::Unsigned(marker.into()),
+            0x90..=0x9f => Item::Array(self.count((marker & 0x0f).into())?),
+            0xa0..=0xbf => Item::Str(self.take((marker & 0x1f).into())?),
+            0xc0 => Item::Nil,
             0xcc => Item::Unsigned(u8::from_be_bytes(self.fixed()?).into()),
             0xcd => Item::Unsigned(u16::from_be_bytes(self.fixed()?).into()),
             0xce => Item::Unsigned(u32::from_be_bytes(self.fixed()?).into()),
@@ -50,9 +72,6 @@ impl<'a> Reader<'a> {
             |number: i64| u64::try_from(number).map_or(Item::Negative(number), Item::Unsigned);
         Ok(match marker {
             0x80..=0x8f => Item::Map(self.count((marker & 0x0f).into())?),
-            0x90..=0x9f => Item::Array(self.count((marker & 0x0f).into())?),
-            0xa0..=0xbf => Item::Str(self.take((marker & 0x1f).into())?),
-            0xc0 => Item::Nil,
             0xc2 | 0xc3 => Item::Other,
             0xc4..=0xc6 => Item::Bin(self.sized(1 << (marker - 0xc4))?),
             0xc7..=0xc9 => {
@@ -77,21 +96,43 @@ impl<'a> Reader<'a> {
     /// Passes one whole value, however deep, and returns a reader of it alone.
     pub(super) fn value(&mut self) -> Result<Self, DecodeError> {
         let start = self.0;
-        let mut unread = 1;
-        while unread > 0 {
-            let inside = match self.item()? {
-                Item::Array(items) => items,
-                Item::Map(pairs) => 2 * pairs,
-                _ => 0,
-            };
-            unread = self.count(unread - 1 + inside)?;
-        }
+        self.head()?;
         Ok(Self(&start[..start.len() - self.0.len()]))
     }
 
     /// Passes one whole value, and returns its head.
+    #[inline(always)]
     pub(super) fn head(&mut self) -> Result<Item<'a>, DecodeError> {
-        self.value()?.item()
+        let head = self.item()?;
+        if let unread @ 1.. = head.values_inside() {
+            self.pass(unread)?;
+        }
+        Ok(head)
+    }
+
+    /// Passes so many whole values.
+    fn pass(&mut self, mut unread: usize) -> Result<(), DecodeError> {
+        while self.count(unread)? > 0 {
+            unread = unread - 1 + self.item()?.values_inside();
+        }
+        Ok(())
+    }
+
+    /// Adds the plain 32-bit numbers that come next to `numbers`, until that has `count`. Token ids
+    /// are most of a store's bytes, and this takes a third of the time that [`item`](Self::item) does.
+    pub(super) fn numbers_into(&mut self, numbers: &mut Vec<u32>, count: usize) {
+        let mut bytes = self.0;
+        for _ in numbers.len()..count {
+            let number;
+            (number, bytes) = match *bytes {
+                [0xcd, a, b, ref rest @ ..] => (u16::from_be_bytes([a, b]).into(), rest),
+                [0xce, a, b, c, d, ref rest @ ..] => (u32::from_be_bytes([a, b, c, d]), rest),
+                [0xcc, a, ref rest @ ..] | [a @ ..=0x7f, ref rest @ ..] => (a.into(), rest),
+                _ => break,
+            };
+            numbers.push(number);
+        }
+        self.0 = bytes;
     }
 
     /// The length of the array that comes next. Nil counts as empty.
@@ -104,6 +145,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The values of the array that comes next; none if something else does.
+    #[inline]
     pub(super) fn values(mut self) -> impl Iterator<Item = Self> {
         let items = if let Ok(Item::Array(items)) = self.item() { items } else { 0 };
         (0..items).map_while(move |_| self.value().ok())
@@ -111,12 +153,7 @@ impl<'a> Reader<'a> {
 
     /// The string that comes next, if it is one.
     pub(super) fn text(mut self) -> Option<&'a [u8]> {
-        if let Ok(Item::Str(text)) = self.item() { Some(text) } else { None }
-    }
-
-    /// The number that comes next, if it is one and fits.
-    pub(super) fn small_number(mut self) -> Option<u32> {
-        if let Ok(Item::Unsigned(number)) = self.item() { number.try_into().ok() } else { None }
+        self.item().ok()?.text()
     }
 
     /// Every value takes a byte at least, so a count beyond the bytes left is a lie.

@@ -29,9 +29,15 @@ pub(super) struct WireBatch<'a> {
     pub(super) dp_rank: Option<u32>,
 }
 
-pub(super) enum WireEvent<'a> {
-    Stored(Fields<'a>),
-    Removed(Fields<'a>),
+pub(super) struct WireEvent<'a> {
+    pub(super) kind: Kind,
+    pub(super) fields: Fields<'a>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Stored,
+    Removed,
     Cleared,
 }
 
@@ -67,9 +73,9 @@ pub(super) fn read_batch(payload: &[u8]) -> Result<WireBatch<'_>, DecodeError> {
     reader.value()?;
     let mut events = Vec::new();
     for _ in 0..reader.list("the events are not a list")? {
-        events.extend(read_event(&mut reader)?);
+        read_event(&mut reader, &mut events)?;
     }
-    let dp_rank = if items > 2 { reader.value()?.small_number() } else { None };
+    let dp_rank = if items > 2 { reader.head()?.small_number() } else { None };
     for _ in 3..items {
         reader.value()?;
     }
@@ -79,28 +85,35 @@ pub(super) fn read_batch(payload: &[u8]) -> Result<WireBatch<'_>, DecodeError> {
     Ok(WireBatch { events, dp_rank })
 }
 
-/// Reads `[tag, fields...]` or `{"type": tag, ...}`. An unknown tag gives nothing.
-fn read_event<'a>(reader: &mut Reader<'a>) -> Result<Option<WireEvent<'a>>, DecodeError> {
+/// Reads `[tag, fields...]` or `{"type": tag, ...}`. It is added to `events`, unless its tag is unknown.
+fn read_event<'a>(
+    reader: &mut Reader<'a>,
+    events: &mut Vec<WireEvent<'a>>,
+) -> Result<(), DecodeError> {
     let start = *reader;
     let (tag, count, named) = match reader.item()? {
-        Item::Array(items @ 1..) => (reader.value()?.text(), items - 1, false),
+        Item::Array(items @ 1..) => (reader.head()?.text(), items - 1, false),
         Item::Map(pairs) => (find_tag(*reader, pairs)?, pairs, true),
         _ => return Err(Malformed("an event is neither a tagged array nor a map")),
     };
-    let (order, event): (_, fn(_) -> _) = match tag.ok_or(Malformed("an event has no tag"))? {
-        b"BlockStored" => (STORE_FIELDS, WireEvent::Stored),
-        b"BlockRemoved" => (REMOVAL_FIELDS, WireEvent::Removed),
+    let (order, kind) = match tag.ok_or(Malformed("an event has no tag"))? {
+        b"BlockStored" => (STORE_FIELDS, Kind::Stored),
+        b"BlockRemoved" => (REMOVAL_FIELDS, Kind::Removed),
         other => {
             *reader = start;
             reader.value()?;
-            return Ok((other == b"AllBlocksCleared").then_some(WireEvent::Cleared));
+            if other == b"AllBlocksCleared" {
+                events.push(WireEvent { kind: Kind::Cleared, fields: Fields::default() });
+            }
+            return Ok(());
         }
     };
-    let mut fields = Fields::default();
+    // vLLM sends a removal for each block, so these are filled in place and never moved.
+    let WireEvent { fields, .. } = events.push_mut(WireEvent { kind, fields: Fields::default() });
     let mut has_hashes = false;
     for position in 0..count {
         let name = if named {
-            reader.value()?.text()
+            reader.head()?.text()
         } else {
             order.get(position).map(|name| name.as_bytes())
         };
@@ -110,12 +123,12 @@ fn read_event<'a>(reader: &mut Reader<'a>) -> Result<Option<WireEvent<'a>>, Deco
     if !has_hashes {
         return Err(Malformed("an event has no block_hashes"));
     }
-    Ok(Some(event(fields)))
+    Ok(())
 }
 
 fn find_tag(mut reader: Reader<'_>, pairs: usize) -> Result<Option<&[u8]>, DecodeError> {
     for _ in 0..pairs {
-        let (key, value) = (reader.value()?, reader.value()?);
+        let (key, value) = (reader.head()?, reader.head()?);
         if key.text() == Some(b"type") {
             return Ok(value.text());
         }
@@ -135,8 +148,8 @@ impl<'a> Fields<'a> {
     /// type; a later one of another type is some other release's field in the same position.
     fn read(&mut self, name: &[u8], reader: &mut Reader<'a>) -> Result<(), DecodeError> {
         match name {
-            b"block_hashes" => self.hashes = read_list(reader, "block_hashes is not a list", hash)?,
-            b"token_ids" => self.tokens = read_list(reader, "token_ids is not a list", token)?,
+            b"block_hashes" => self.hashes = read_hashes(reader)?,
+            b"token_ids" => self.tokens = read_tokens(reader)?,
             b"parent_block_hash" => {
                 let mut value = reader.value()?;
                 self.parent = match { value }.item()? {
@@ -145,7 +158,7 @@ impl<'a> Fields<'a> {
                 };
             }
             b"block_size" => {
-                let size = reader.value()?.small_number();
+                let size = reader.head()?.small_number();
                 self.block_size = size.ok_or(Malformed("block_size is not a size"))?;
             }
             b"lora_id" => {
@@ -153,37 +166,45 @@ impl<'a> Fields<'a> {
                     self.lora_id = Some(id);
                 }
             }
-            b"medium" => self.medium = reader.value()?.text(),
-            b"group_idx" => self.group = reader.value()?.small_number(),
-            b"kv_cache_spec_kind" => self.kind = reader.value()?.text(),
-            b"lora_name" => self.lora_name = reader.value()?.text(),
+            b"medium" => self.medium = reader.head()?.text(),
+            b"group_idx" => self.group = reader.head()?.small_number(),
+            b"kv_cache_spec_kind" => self.kind = reader.head()?.text(),
+            b"lora_name" => self.lora_name = reader.head()?.text(),
             // SGLang may derive a salt of its own. Requests are matched by the client's.
-            b"cache_salt" if !self.salt_is_clients => self.salt = reader.value()?.text(),
+            b"cache_salt" if !self.salt_is_clients => self.salt = reader.head()?.text(),
             b"request_cache_salt" => {
-                self.salt = reader.value()?.text();
+                self.salt = reader.head()?.text();
                 self.salt_is_clients = true;
             }
-            b"ownership" => self.owner = reader.value()?.text(),
-            b"locality" => self.locality = reader.value()?.text(),
+            b"ownership" => self.owner = reader.head()?.text(),
+            b"locality" => self.locality = reader.head()?.text(),
             b"extra_keys" | b"mm_routing_spans" => self.keys = Some(reader.value()?),
-            _ => _ = reader.value()?,
+            _ => _ = reader.head()?,
         }
         Ok(())
     }
 }
 
-fn read_list<T>(
-    reader: &mut Reader<'_>,
-    otherwise: &'static str,
-    read: impl Fn(&mut Reader<'_>) -> Result<T, DecodeError>,
-) -> Result<Vec<T>, DecodeError> {
+fn read_hashes(reader: &mut Reader<'_>) -> Result<Vec<EngineHash>, DecodeError> {
     // The reader has checked the count against the bytes that are really there.
-    let count = reader.list(otherwise)?;
-    let mut list = Vec::with_capacity(count);
+    let count = reader.list("block_hashes is not a list")?;
+    let mut hashes = Vec::with_capacity(count);
     for _ in 0..count {
-        list.push(read(reader)?);
+        hashes.push(hash(reader)?);
     }
-    Ok(list)
+    Ok(hashes)
+}
+
+fn read_tokens(reader: &mut Reader<'_>) -> Result<Vec<u32>, DecodeError> {
+    let count = reader.list("token_ids is not a list")?;
+    let mut tokens = Vec::with_capacity(count);
+    loop {
+        reader.numbers_into(&mut tokens, count);
+        if tokens.len() == count {
+            return Ok(tokens);
+        }
+        tokens.push(token(reader)?);
+    }
 }
 
 fn hash(reader: &mut Reader<'_>) -> Result<EngineHash, DecodeError> {
@@ -195,7 +216,6 @@ fn hash(reader: &mut Reader<'_>) -> Result<EngineHash, DecodeError> {
     }))
 }
 
-#[inline(always)]
 fn token(reader: &mut Reader<'_>) -> Result<u32, DecodeError> {
     let mut item = reader.item()?;
     // Under EAGLE, SGLang pairs each token with the next.

@@ -22,7 +22,7 @@ use crate::reply::Reply;
 use crate::stored::ResponseId;
 use crate::stream::{CacheFigure, Payload, ReplyEdits};
 use crate::tokenize::TokenizeLimit;
-use crate::transport::{Dialer, Origin, Outgoing, TransportError};
+use crate::transport::{Dialer, Origin, Outgoing, Spliced, TransportError};
 
 const JSON: &str = "application/json";
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -109,7 +109,7 @@ impl Endpoint {
     pub(crate) async fn forward(
         self: &Arc<Self>,
         call: &Call,
-        body: Bytes,
+        body: Spliced,
         dp_rank: u32,
         purpose: Purpose,
         read_timeout: Duration,
@@ -197,7 +197,7 @@ impl Endpoint {
             method: if body.is_some() { Method::POST } else { Method::GET },
             path: self.uri(path).map_err(|error| TransportError::Broken(error.to_string()))?,
             headers: &headers,
-            body: body.clone().unwrap_or_default(),
+            body: body.clone().unwrap_or_default().into(),
             read_timeout,
             stall: None,
         };

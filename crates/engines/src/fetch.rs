@@ -86,7 +86,7 @@ async fn fetch_through(
             method: Method::GET,
             path,
             headers: &|| headers.clone(),
-            body: Bytes::new(),
+            body: Bytes::new().into(),
             read_timeout: READ_TIMEOUT,
             stall: None,
         };

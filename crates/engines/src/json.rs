@@ -4,8 +4,12 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use bytes::Bytes;
+use bytestring::ByteString;
 use serde::Deserialize;
 use warmlane_json::{MAX_DEPTH, Reader};
+
+use crate::transport::Spliced;
 
 const MAX_FIELDS: usize = 1024;
 
@@ -84,6 +88,11 @@ impl<T: AsRef<str>> Object<T> {
         Some(&text[field.value.clone()])
     }
 
+    /// Whether `key` has a value other than `null`.
+    pub fn has(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|json| json != "null")
+    }
+
     /// `key`'s value, if it is there and is a `V`.
     pub fn read<'a, V: Deserialize<'a>>(&'a self, key: &str) -> Option<V> {
         serde_json::from_str(self.get(key)?).ok()
@@ -96,12 +105,17 @@ impl<T: AsRef<str>> Object<T> {
 
     /// The text with `edits` made. A set field keeps its place, or else goes last.
     pub fn edited(&self, edits: &Edits) -> String {
+        self.edited_but_for(edits, &(0..0)).0
+    }
+
+    /// The text with `edits` made, less the unedited value at `omitted`, and the place of that value.
+    fn edited_but_for(&self, edits: &Edits, omitted: &Range<usize>) -> (String, usize) {
         let text = self.text.as_ref();
         let close = text.rfind('}').unwrap_or(text.len());
         let body_start = self.fields.first().map_or(close, |field| field.key.start);
-        let mut out = String::with_capacity(text.len() + 256);
+        let mut out = String::with_capacity(text.len() - omitted.len() + 256);
         out.push_str(&text[..body_start]);
-        let mut end_of_last = body_start;
+        let (mut end_of_last, mut place) = (body_start, 0);
         for field in &self.fields {
             let value = match edits.find(self.key(field)) {
                 Some(edit) => edit.as_deref(),
@@ -110,7 +124,11 @@ impl<T: AsRef<str>> Object<T> {
             if let Some(value) = value {
                 let from = if out.len() == body_start { field.key.start } else { end_of_last };
                 out.push_str(&text[from..field.value.start]);
-                out.push_str(value);
+                if field.value == *omitted {
+                    place = out.len();
+                } else {
+                    out.push_str(value);
+                }
             }
             end_of_last = field.value.end;
         }
@@ -121,7 +139,7 @@ impl<T: AsRef<str>> Object<T> {
             }
         }
         out.push_str(&text[end_of_last..]);
-        out
+        (out, place)
     }
 
     /// Whether `edits` would change anything.
@@ -132,6 +150,18 @@ impl<T: AsRef<str>> Object<T> {
     fn key<'a>(&'a self, field: &'a Field) -> &'a str {
         let plain = || &self.text.as_ref()[field.key.start + 1..field.key.end - 1];
         field.unescaped.as_deref().unwrap_or_else(plain)
+    }
+}
+
+impl Object<ByteString> {
+    /// The text with `edits` made. Its longest value that stays, as a prompt does, is not copied.
+    pub(crate) fn spliced(&self, edits: &Edits) -> Spliced {
+        let kept = self.fields.iter().filter(|field| edits.find(self.key(field)).is_none());
+        let longest = kept.map(|field| field.value.clone()).max_by_key(Range::len).unwrap_or(0..0);
+        let (around, place) = self.edited_but_for(edits, &longest);
+        let mut before = Bytes::from(around);
+        let after = before.split_off(place);
+        Spliced([before, self.text.as_bytes().slice(longest), after])
     }
 }
 
@@ -187,4 +217,27 @@ fn find_fields(whole: &str, mut reader: Reader<'_>) -> Result<Vec<Field>, JsonEr
     }
     reader.end().map_err(wrong)?;
     Ok(fields)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spliced_body_is_the_edited_text_and_shares_its_longest_kept_value() {
+        let text = r#" { "a": "longest", "b" : [1, 2],"c":3, "b": 4 } "#;
+        let object = Object::parse(ByteString::from(text)).unwrap();
+        let none = Edits::default;
+        for (edits, shared) in [
+            (none().set("z", "0"), r#""longest""#),
+            (none().remove("b").set("c", "null"), r#""longest""#),
+            (none().remove("a"), "[1, 2]"),
+            (none().set("a", "1").remove("b"), "3"),
+            (none().set("a", "1").remove("b").remove("c"), ""),
+        ] {
+            let spliced = object.spliced(&edits);
+            assert_eq!(spliced.0[1], shared);
+            assert_eq!(spliced.joined(), object.edited(&edits));
+        }
+    }
 }

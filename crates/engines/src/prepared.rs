@@ -48,7 +48,7 @@ impl Engines {
             .then(|| Owed::by_rank(&endpoint, target.dp_rank(), call));
         Some(Prepared {
             headers: endpoint.headers_for(call, target.dp_rank()),
-            body: rewrite.finish(),
+            body: rewrite.finish().joined(),
             reader: ReplyReader::new(call, edits, owed),
         })
     }

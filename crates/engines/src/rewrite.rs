@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use serde_json::value::RawValue;
 use warmlane_core::{EngineKind, Target};
 
@@ -14,6 +13,7 @@ use crate::resume::Transcript;
 use crate::stored::ResponseId;
 use crate::stream::ReplyEdits;
 use crate::tenancy::Tenancy;
+use crate::transport::Spliced;
 
 const KV_TRANSFER: &str = "kv_transfer_params";
 
@@ -100,11 +100,10 @@ impl<'a> Rewrite<'a> {
     /// A tenant may not choose the id, which says whose the response is.
     pub(crate) fn with_response_id(mut self, engine: EngineKind, target: &Target) -> Self {
         let (body, tenant) = (&self.call.body, self.call.tenancy.as_ref().map(|it| &*it.name));
-        let is_chosen = body.get("request_id").is_some_and(|json| json != "null");
         if self.call.api() == Api::Responses
             && matches!(engine, EngineKind::Vllm | EngineKind::Sglang)
             && body.get("store") != Some("false")
-            && (!is_chosen || tenant.is_some())
+            && (!body.has("request_id") || tenant.is_some())
             && let Some(id) = ResponseId::naming(target, tenant)
         {
             self.edits = self.edits.set("request_id", format!("\"{}\"", id.as_str()));
@@ -205,16 +204,18 @@ impl<'a> Rewrite<'a> {
     }
 
     /// The body to send: the client's own buffer, unless something has to change.
-    pub(crate) fn finish(self) -> Bytes {
-        let body = &self.call.body;
+    pub(crate) fn finish(self) -> Spliced {
+        let (body, tenancy) = (&self.call.body, &self.call.tenancy);
         match &self.call.encoding {
-            Encoding::Empty => Bytes::new(),
-            Encoding::Form(form) => form.edited(self.call.model.as_deref(), |name, content| {
-                is_safe_part(name, content)
-                    && (self.call.tenancy.is_none() || Tenancy::allows_part(name))
-            }),
-            Encoding::Json if body.is_changed_by(&self.edits) => body.edited(&self.edits).into(),
-            Encoding::Json => body.text().as_bytes().clone(),
+            Encoding::Empty => Spliced::default(),
+            Encoding::Form(form) => {
+                let is_kept = |name: &str, content: &[u8]| {
+                    is_safe_part(name, content) && (tenancy.is_none() || Tenancy::allows_part(name))
+                };
+                form.edited(self.call.model.as_deref(), is_kept).into()
+            }
+            Encoding::Json if body.is_changed_by(&self.edits) => body.spliced(&self.edits),
+            Encoding::Json => body.text().as_bytes().clone().into(),
         }
     }
 }

@@ -186,7 +186,7 @@ mod tests {
         ] {
             let tenancy = Tenancy { max_priority, ..Tenancy::new("a".into()) };
             let call = call(body).with_tenancy(Arc::new(tenancy));
-            assert_eq!(Rewrite::of(&call, engine).finish(), sent, "{engine}: {body}");
+            assert_eq!(Rewrite::of(&call, engine).finish().joined(), sent, "{engine}: {body}");
         }
     }
 

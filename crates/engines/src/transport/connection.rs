@@ -9,7 +9,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body;
-use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
@@ -19,15 +18,16 @@ use tokio::time::{Instant, Sleep, sleep};
 use super::Outgoing;
 use super::dial::Socket;
 use super::error::TransportError;
+use super::spliced::SplicedBody;
 use super::stall::{Listener, Stall};
 
 /// The most of a reply that is read ahead of its reader, and the largest head.
 const READ_BUFFER_BYTES: usize = 64 * 1024;
 
-type Http1 = http1::Connection<TokioIo<Box<dyn Socket>>, Full<Bytes>>;
+type Http1 = http1::Connection<TokioIo<Box<dyn Socket>>, SplicedBody>;
 
 pub(super) struct Connection {
-    sender: http1::SendRequest<Full<Bytes>>,
+    sender: http1::SendRequest<SplicedBody>,
     driver: Driver,
     /// The runtime that watches the socket and the timer.
     pub(super) runtime: runtime::Id,
@@ -63,7 +63,7 @@ impl Connection {
 
     pub(super) async fn request(
         &mut self,
-        request: Request<Full<Bytes>>,
+        request: Request<SplicedBody>,
         outgoing: &Outgoing<'_>,
     ) -> Result<Response<Incoming>, TransportError> {
         let Self { sender, driver, .. } = self;

@@ -7,6 +7,7 @@
 mod connection;
 mod dial;
 mod error;
+mod spliced;
 mod stall;
 mod tunnel;
 
@@ -20,7 +21,6 @@ use http::header::{HOST, HeaderMap, HeaderValue};
 use http::response::Parts;
 use http::{Method, Request, Uri};
 use http_body::Body;
-use http_body_util::Full;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -29,6 +29,7 @@ use tokio::time::Instant;
 use self::connection::Connection;
 pub(crate) use self::dial::Dialer;
 pub use self::error::TransportError;
+pub(crate) use self::spliced::Spliced;
 pub(crate) use self::stall::Stall;
 
 /// Engines close idle connections after 5 s, so the router stops reusing its own sooner.
@@ -50,7 +51,7 @@ pub(crate) struct Outgoing<'a> {
     pub(crate) method: Method,
     pub(crate) path: Uri,
     pub(crate) headers: &'a (dyn Fn() -> HeaderMap + Sync),
-    pub(crate) body: Bytes,
+    pub(crate) body: Spliced,
     /// The longest silence before the reply's head, or within its body.
     pub(crate) read_timeout: Duration,
     /// What may have the exchange given up before that.
@@ -106,7 +107,7 @@ impl Origin {
         mut connection: Connection,
         outgoing: &Outgoing<'_>,
     ) -> Result<(Parts, Exchange), TransportError> {
-        let mut request = Request::new(Full::new(outgoing.body.clone()));
+        let mut request = Request::new(outgoing.body.to_body());
         *request.method_mut() = outgoing.method.clone();
         *request.uri_mut() = outgoing.path.clone();
         *request.headers_mut() = (outgoing.headers)();

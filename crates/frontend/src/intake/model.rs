@@ -28,14 +28,12 @@ impl Frontend {
     ) -> Result<(Call, Arc<Route>), ApiError> {
         let Found { route, real_name } = self.find_model(model, caller)?;
         // SGLang also takes an adapter from here, and one for each prompt of a batch.
-        if caller.models().is_some()
-            && call.body().get("lora_path").is_some_and(|json| json != "null")
-        {
+        if caller.models().is_some() && call.body().has("lora_path") {
             let adapter: Option<String> = call.body().read("lora_path");
             self.permit_model(adapter.as_deref().unwrap_or("lora_path"), caller)?;
         }
         // llama.cpp takes adapters by their numbers, which no list of names can allow.
-        if caller.models().is_some() && call.body().get("lora").is_some_and(|json| json != "null") {
+        if caller.models().is_some() && call.body().has("lora") {
             return Err(not_allowed(Some("lora")));
         }
         Ok(match real_name {

@@ -53,7 +53,7 @@ impl Caller {
     /// Refuses a `call` that reaches for what is another's, and has a tenant's sent on its terms.
     pub(crate) fn confine_call(&self, call: Call) -> Result<Call, ApiError> {
         let body = call.body();
-        if body.get("previous_response_id").is_some_and(|json| json != "null") {
+        if body.has("previous_response_id") {
             let id = body.read::<String>("previous_response_id");
             if !self.may_use(id.as_deref().and_then(ResponseId::parse).as_ref()) {
                 return Err(no_such_response());

@@ -32,8 +32,11 @@ use crate::config::{Settings, Sources};
 /// glibc's allocator keeps much of what long prompts have used, and is slower on short requests.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-/// How often memory that has been free for a few seconds is given back to the system.
+/// How often memory that has been free for about as long is given back to the system.
 const PURGE_INTERVAL: Duration = Duration::from_secs(1);
+/// mimalloc keeps freed memory for four times this many milliseconds. With none, every long prompt
+/// would have its buffers' pages mapped anew.
+const PURGE_DELAY_MS: std::ffi::c_long = 250;
 
 /// Sends each LLM request to the worker that will serve it soonest, by what its KV cache holds.
 #[derive(Parser)]
@@ -118,6 +121,7 @@ fn block_on<T>(
 /// mimalloc gives memory back only in the course of other large allocations, so a router that is quiet
 /// after a burst would stay at its peak.
 fn purge_freed_memory() {
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
     loop {
         thread::sleep(PURGE_INTERVAL);
         mimalloc::collect(false);

@@ -87,7 +87,9 @@ pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
     println!();
     let verdict = &mut bench.bounds;
     table.bound(verdict, "CPU for a later turn", (0.33, SMG), |router| cpu(router, 1));
-    table.bound(verdict, "p99 of its latency", (1.0, SMG), |router| added(router, 1, 0.99));
+    // Noise can make an added time negative, and a ratio of two such would be upside down.
+    let p99 = |router: &Figures| micros(&router.phases[1].latency, 0.99);
+    table.bound(verdict, "p99 of its latency, with the worker's", (1.0, SMG), p99);
     Ok(())
 }
 

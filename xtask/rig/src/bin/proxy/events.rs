@@ -19,7 +19,9 @@ pub(crate) async fn publish(
 ) -> Result<()> {
     let mut socket = PubSocket::new();
     socket.bind_listener(listener).await?;
-    let (mut cache, mut sequence) = (Cache::default(), 0_u64);
+    // A large table that grew would hold up the client, which runs on this thread too.
+    let users = HashMap::with_capacity(2 * kv_tokens / BLOCK_TOKENS);
+    let (mut cache, mut sequence) = (Cache { prompts: VecDeque::new(), users }, 0_u64);
     while let Some(prompt) = prompts.recv().await {
         let held = cache.add(&prompt);
         let evicted = cache.shrink_to(kv_tokens / BLOCK_TOKENS);
@@ -35,7 +37,6 @@ pub(crate) async fn publish(
 }
 
 /// The latest prompts. A block stays while any of them has it.
-#[derive(Default)]
 struct Cache {
     prompts: VecDeque<Arc<Tokens>>,
     users: HashMap<u64, u32>,

@@ -1,5 +1,7 @@
 """Renders public chat templates with Jinja2 and with warmlane-prompt, and fails on any difference.
 
+It also fails if skipping a long chat's known history changes the chat's block hashes.
+
 Usage: templates.py RENDER PACKAGES [WORD]
 
 RENDER is the crate's `render` example. PACKAGES is a folder of wheels and source archives, whose
@@ -30,6 +32,7 @@ Json = dict[str, Any]
 FIXTURES = Path(__file__).parents[2] / "crates/prompt/tests/fixtures"
 # Fewer would mean that a package has moved its templates.
 MIN_TEMPLATES = 100
+SKIPPING = "templates under which a known history is skipped"
 # The engines act on these fields after the template has run.
 NOT_FOR_TEMPLATES = {"continue_final_message", "truncate_prompt_tokens"}
 # What vLLM gives a template, beside the `chat_template_kwargs` of the request.
@@ -127,13 +130,42 @@ def conversations() -> dict[str, Json]:
     return {name: chat for name, chat in chats.items() if not NOT_FOR_TEMPLATES & chat.keys()}
 
 
+def long_chats(tools: Json) -> Iterator[Json]:
+    """The turns of a long plain chat, and then those of an agent whose user interrupts it."""
+
+    def text(step: int) -> str:
+        # Prompts are cut only at the special tokens of the crate's built-in tokenizer.
+        return f"Step {step}.<|im_end|>{' the' * 250}"
+
+    def plain(step: int) -> list[Json]:
+        return [{"role": role, "content": text(step)} for role in ["assistant", "user"]]
+
+    def agent(step: int) -> list[Json]:
+        function = {"name": "find", "arguments": json.dumps({"limit": step})}
+        calls = [
+            {"id": f"call{n}{step:04}", "type": "function", "function": function} for n in "01"
+        ]
+        asked = {"role": "assistant", "reasoning_content": text(step), "tool_calls": calls}
+        answers = [{"role": "tool", "tool_call_id": c["id"], "content": text(step)} for c in calls]
+        return [asked, *answers] if step % 5 else plain(step)
+
+    for exchange, others in [(plain, {}), (agent, {"tools": tools})]:
+        messages: list[Json] = [{"role": "user", "content": "Go."}]
+        if others:
+            messages.insert(0, {"role": "system", "content": "Act."})
+        for step in range(28):
+            messages += exchange(step)
+            if step in {12, 13, 14, 15, 23, 24, 27}:
+                yield {"messages": list(messages), **others}
+
+
 class Crate:
     """The `render` example, which answers each line with a line."""
 
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.process = process
 
-    def render(self, request: Json, **options: str) -> Json:
+    def render(self, request: Json, **options: str | bool) -> Json:
         assert self.process.stdin and self.process.stdout
         self.process.stdin.write(json.dumps({"request": request, **options}).encode() + b"\n")
         self.process.stdin.flush()
@@ -217,6 +249,11 @@ def compare(crate: Crate, name: str, text: str, chats: dict[str, Json]) -> Count
         differences[title] = difference(crate.render(chat), expected)
         if not differences[title]:
             counts["equal" if isinstance(expected, str) else "refused by both"] += 1
+    turns = long_chats(chats["tools_with_system"]["tools"])
+    views = [crate.render(turn, view=True)["view"] for turn in turns]
+    if not all(view["is_right"] for view in views):
+        differences["a long chat"] = "its cached view is not that of its text"
+    counts[SKIPPING] = any(view["skipped"] for view in views)
     found = [f"{title}: {what}" for title, what in differences.items() if what]
     if found:
         print(f"MISS  {name}, {len(found)} times. First in {found[0]}")
@@ -236,6 +273,8 @@ def main(render: str, packages: str, word: str = "") -> None:
     print(f"{len(chats)} conversations;", ", ".join(f"{n} {what}" for what, n in counts.items()))
     if counts["different"] or not counts["equal"]:
         sys.exit("the crate does not render as Jinja2 does")
+    if not word and not counts[SKIPPING]:
+        sys.exit("no history was skipped, so that was not checked")
 
 
 if __name__ == "__main__":

@@ -8,16 +8,21 @@
 //! Each line of input has a `request`, and may name its `path` and its `engine`. A `template`
 //! replaces the model's from that line on. Each line of output has the `text` or an `error`, and
 //! the `tokenize` body that would ask the engine itself. With a tokenizer it also has the `ids`.
+//!
+//! A line with `"view": true` also goes through the cache. Its `view` then says whether the result
+//! `is_right`, and whether that `skipped` a part of the history.
 
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::{env, io};
 
 use serde::Deserialize;
-use serde_json::json;
 use serde_json::value::RawValue;
-use warmlane_prompt::warmlane_core::EngineKind;
-use warmlane_prompt::{Request, RequestKind, Tokenizer, tokenize_body};
+use serde_json::{Value, json};
+use warmlane_prompt::warmlane_core::{BlockSize, EngineKind, Layout, Namespace, View};
+use warmlane_prompt::{
+    Effort, Request, RequestKind, Tokenize, Tokenizer, Unfinished, tokenize_body,
+};
 
 #[derive(Deserialize)]
 struct Line {
@@ -25,6 +30,8 @@ struct Line {
     path: Option<String>,
     engine: Option<String>,
     template: Option<String>,
+    #[serde(default)]
+    view: bool,
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -61,7 +68,29 @@ fn main() -> Result<(), Box<dyn Error>> {
         if dir.is_some() {
             output["ids"] = tokenizer.token_ids(&request, engine).ok().into();
         }
+        if line.view {
+            let bytes = fields.iter().map(|(_, raw)| raw.len()).sum();
+            output["view"] = check_view(&tokenizer, &request, bytes, engine);
+        }
         println!("{output}");
     }
     Ok(())
+}
+
+/// Compares the cached view of a `request` of so many `bytes` with that of its whole text.
+fn check_view(
+    tokenizer: &Tokenizer,
+    request: &Request<'_>,
+    bytes: usize,
+    engine: EngineKind,
+) -> Value {
+    let (layout, namespace) = (Layout::new(engine, BlockSize::DEFAULT), Namespace::BASE);
+    let less = Effort::default().with_max_size(bytes.saturating_sub(1), usize::MAX);
+    let abridged =
+        tokenizer.view_within(request, layout, namespace, less, &mut Unfinished::default());
+    let skipped = abridged.is_ok();
+    let view = abridged.or_else(|_| tokenizer.view(request, layout, namespace));
+    let whole =
+        tokenizer.token_ids(request, engine).map(|ids| View::of_tokens(layout, &ids, namespace));
+    json!({ "is_right": view == whole, "skipped": skipped })
 }

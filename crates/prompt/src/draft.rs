@@ -21,6 +21,10 @@ pub(crate) struct Draft {
     pub(crate) tail: Option<Tail>,
     /// An estimate of the tokens that follow but are not known.
     pub(crate) unknown_tokens: usize,
+    /// How many messages a chat has.
+    pub(crate) messages: usize,
+    /// Whether the engine moves some of them from their places.
+    pub(crate) is_regrouped: bool,
 }
 
 /// vLLM's `truncate_prompt_tokens`.

@@ -39,9 +39,9 @@ pub enum PromptError {
     /// The request has images, audio or video, which an engine would fetch and process to answer.
     #[error("the request has media, so the engine is not asked for its tokens")]
     Media,
-    /// The prompt has more text to encode than the request's [`Effort`](crate::Effort) allows.
-    #[error("the prompt has more new text than may be tokenized here")]
-    TooMuchNewText,
+    /// The prompt takes more than the [`Effort`](crate::Effort) that was allowed.
+    #[error("the prompt takes more work than is allowed here")]
+    NeedsMoreEffort,
 }
 
 impl PromptError {

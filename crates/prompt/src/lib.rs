@@ -23,8 +23,10 @@
 //! # Ok::<(), warmlane_prompt::PromptError>(())
 //! ```
 
+mod bookmark;
 mod builtin;
 mod cache;
+mod chain;
 mod chat;
 mod completion;
 mod config;
@@ -43,6 +45,7 @@ mod template;
 mod text_prefix;
 mod tokenize_body;
 mod tokenizer;
+mod viewer;
 
 use warmlane_core::{Layout, Namespace, View};
 
@@ -57,6 +60,7 @@ pub use settings::{EngineSettings, InlineSystem};
 pub use text_prefix::TextPrefix;
 pub use tokenize_body::tokenize_body;
 pub use tokenizer::Tokenizer;
+pub use viewer::Unfinished;
 pub use warmlane_core;
 
 /// Says how a request's prompt looks to a worker.
@@ -74,4 +78,23 @@ pub trait Tokenize: Send + Sync {
         layout: Layout,
         namespace: Namespace,
     ) -> Result<View, PromptError>;
+
+    /// Like [`view`](Self::view), but with no more than so much `effort`. Start each request with a
+    /// new `unfinished`, and pass that again with more effort. By default, only the request's size is
+    /// held to the bounds.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`NeedsMoreEffort`](PromptError::NeedsMoreEffort), or where `view` would.
+    fn view_within(
+        &self,
+        request: &Request<'_>,
+        layout: Layout,
+        namespace: Namespace,
+        effort: Effort,
+        _unfinished: &mut Unfinished,
+    ) -> Result<View, PromptError> {
+        effort.allow_reading(request)?;
+        self.view(request, layout, namespace)
+    }
 }

@@ -5,7 +5,37 @@ use std::fmt;
 use minijinja::Value;
 use warmlane_core::EngineKind;
 
-use crate::{Effort, EngineSettings, PromptError, json};
+use crate::{EngineSettings, PromptError, json};
+
+/// Every field that is read to make a prompt. Others may change while the prompt stays the same.
+pub(crate) const PROMPT_FIELDS: &[&str] = &[
+    "add_generation_prompt",
+    "add_special_tokens",
+    "chat_template",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "documents",
+    "input",
+    "input_ids",
+    "instructions",
+    "max_dynamic_patch",
+    "media_io_kwargs",
+    "messages",
+    "min_dynamic_patch",
+    "mm_processor_kwargs",
+    "model",
+    "output_config",
+    "prompt",
+    "reasoning",
+    "reasoning_effort",
+    "session_id",
+    "system",
+    "thinking",
+    "tool_choice",
+    "tools",
+    "truncate_prompt_tokens",
+    "truncation_side",
+];
 
 /// Which API a request came through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,19 +62,12 @@ pub struct Request<'a> {
     fields: &'a [(&'a str, &'a str)],
     settings: &'a EngineSettings,
     context_length: u32,
-    pub(crate) effort: Effort,
 }
 
 impl<'a> Request<'a> {
     /// A request whose `fields` are keys with their raw JSON text. Of equal keys the last counts.
     pub const fn new(kind: RequestKind, fields: &'a [(&'a str, &'a str)]) -> Self {
-        Self {
-            kind,
-            fields,
-            settings: EngineSettings::DEFAULT,
-            context_length: u32::MAX,
-            effort: Effort::DEFAULT,
-        }
+        Self { kind, fields, settings: EngineSettings::DEFAULT, context_length: u32::MAX }
     }
 
     /// The same request, as an engine with `settings` will render it.
@@ -62,11 +85,15 @@ impl<'a> Request<'a> {
         self
     }
 
-    /// The same request, for which a [`Tokenizer`](crate::Tokenizer) may make so much `effort`.
-    #[must_use]
-    pub const fn with_effort(mut self, effort: Effort) -> Self {
-        self.effort = effort;
-        self
+    /// Does `work` on the same request, but with the JSON text of other `messages`.
+    pub(crate) fn with_messages<T>(
+        &self,
+        messages: &str,
+        work: impl FnOnce(&Request<'_>) -> T,
+    ) -> T {
+        let others = self.fields.iter().copied().filter(|(key, _)| *key != "messages");
+        let fields = Vec::from_iter(others.chain([("messages", messages)]));
+        work(&Request { fields: &fields, ..*self })
     }
 
     pub(crate) const fn context_length(&self) -> usize {
@@ -92,6 +119,7 @@ impl<'a> Request<'a> {
 
     /// A field's JSON text, unless it is absent or null.
     pub(crate) fn raw(&self, key: &str) -> Option<&'a str> {
+        debug_assert!(PROMPT_FIELDS.contains(&key), "`{key}` is missing from PROMPT_FIELDS");
         let (_, raw) = self.fields.iter().rfind(|(name, _)| *name == key)?;
         Some(raw.trim_ascii()).filter(|raw| *raw != "null")
     }

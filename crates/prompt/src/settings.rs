@@ -6,7 +6,7 @@ use crate::{json, template};
 
 /// Where an engine puts a system message that follows other messages, in `/v1/messages` and
 /// `/v1/responses`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum InlineSystem {
     /// The message stays where the client put it.
@@ -17,7 +17,7 @@ pub enum InlineSystem {
 
 /// The settings of one engine that change its prompts. The default is an engine started without
 /// such flags. Attach them with [`Request::with_settings`](crate::Request::with_settings).
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct EngineSettings {
     /// If this is unknown, the model's template is tried as the engine tries it.

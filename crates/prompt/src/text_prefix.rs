@@ -9,7 +9,7 @@ use crate::completion::{Completion, Single};
 use crate::draft::{BYTES_PER_TOKEN, saturate};
 use crate::input::after_billing_line;
 use crate::media::TOKENS_PER_MEDIUM;
-use crate::tokenizer::view_of_ids;
+use crate::viewer::view_of_ids;
 use crate::{PromptError, Request, RequestKind, Tokenize, json};
 
 /// The fields that make a prompt, in the order in which templates usually render them.

@@ -4,33 +4,35 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use warmlane_core::{EngineKind, Fidelity, Layout, Namespace, View, hash_blocks};
+use warmlane_core::{EngineKind, Layout, Namespace, View};
 
-use crate::cache::{Cache, Chain};
+use crate::cache::Cache;
 use crate::chat::ChatFormat;
 use crate::completion::{Completion, Single, adds_special_tokens};
 use crate::config::Config;
-use crate::draft::{Draft, Truncation, saturate};
+use crate::draft::{Draft, Truncation};
 use crate::encoder::{Encoder, Encoders};
 use crate::files::Files;
-use crate::media::Tail;
-use crate::{LoadError, PromptError, Request, RequestKind, TextPrefix, Tokenize, builtin};
+use crate::viewer::{Unfinished, Viewer, ids};
+use crate::{Effort, LoadError, PromptError, Request, RequestKind, Tokenize, builtin};
 
 /// Enough for 300 conversations of 100,000 tokens in blocks of 16 that are all in use at once.
 const DEFAULT_CACHE_BYTES: usize = 64 << 20;
 
 /// A model's tokenizer and chat template, with a cache of the conversations that it has seen.
 ///
-/// A batch of completions is represented by its first prompt: its view is [`Fidelity::Prefix`],
-/// with the length of the whole. The view of a conversation with images, audio or video is
-/// [`Fidelity::Mixed`]: exact up to the first of them, and a chain of content hashes after it.
+/// A batch of completions is represented by its first prompt: its view is
+/// [`Prefix`](warmlane_core::Fidelity::Prefix), with the length of the whole.
+/// The view of a conversation with images, audio or video is
+/// [`Mixed`](warmlane_core::Fidelity::Mixed): exact up to the first of them, and a chain of content
+/// hashes after it.
 pub struct Tokenizer {
     encoders: Arc<Encoders>,
-    chat: ChatFormat,
-    cache: Cache,
+    pub(crate) chat: ChatFormat,
+    pub(crate) cache: Cache,
 }
 
-enum Prepared {
+pub(crate) enum Prepared {
     Text(Draft),
     Ids { ids: Vec<u32>, unknown_tokens: usize },
 }
@@ -71,6 +73,8 @@ impl Tokenizer {
     #[must_use]
     pub fn with_template(mut self, template: String) -> Self {
         self.chat.replace_template(&template);
+        // Bookmarks stand for text that the earlier template printed.
+        self.cache = self.cache.emptied();
         self
     }
 
@@ -128,7 +132,11 @@ impl Tokenizer {
         }
     }
 
-    fn prepare(&self, request: &Request<'_>, engine: EngineKind) -> Result<Prepared, PromptError> {
+    pub(crate) fn prepare(
+        &self,
+        request: &Request<'_>,
+        engine: EngineKind,
+    ) -> Result<Prepared, PromptError> {
         if let Some(ids) = request.input_ids(engine) {
             return Ok(Prepared::Ids { ids, unknown_tokens: 0 });
         }
@@ -146,81 +154,29 @@ impl Tokenizer {
             }),
         })
     }
-
-    fn cached_view(
-        &self,
-        draft: &Draft,
-        layout: Layout,
-        namespace: Namespace,
-        request: &Request<'_>,
-    ) -> Result<View, PromptError> {
-        let (context_length, effort) = (request.context_length(), request.effort);
-        let encoder = self.encoder(layout.engine());
-        let salt = draft.tail.as_ref().and_then(Tail::salt);
-        let mut chain = Chain::new(layout.block_size(), namespace, context_length);
-        chain.leftover.extend(salt.into_iter().flatten());
-        chain.leftover.extend_from_slice(opening(draft, encoder));
-        self.cache.extend(&mut chain, encoder, &draft.text, effort)?;
-        chain.leftover.extend_from_slice(closing(draft, encoder));
-        if let Some(continuation) = &draft.continuation {
-            effort.allow(continuation.len())?;
-            chain.encode(encoder, continuation)?;
-            chain.leftover.extend_from_slice(encoder.closing());
-        }
-        if chain.is_too_long() {
-            return Ok(past_context(layout, context_length));
-        }
-        chain.hash_full_blocks();
-        let Some(tail) = &draft.tail else {
-            let tokens = saturate(chain.tokens() + draft.unknown_tokens);
-            return Ok(View::new(layout, tokens, chain.hashes, fidelity(draft.unknown_tokens)));
-        };
-
-        // The last token before a medium may merge with what the template prints for the medium.
-        let exact_tokens = if salt.is_some() { 0 } else { chain.tokens().saturating_sub(1) };
-        for (made_up_ids, text) in tail.segments() {
-            chain.leftover.extend(made_up_ids);
-            chain.hash_full_blocks();
-            self.cache.extend(&mut chain, encoder, text, effort)?;
-            // The lengths of media are guesses, so this prompt may yet fit, and keeps its hashes.
-            if chain.is_too_long() {
-                break;
-            }
-        }
-        let tokens = if chain.is_too_long() { context_length } else { chain.tokens() };
-        let exact_blocks = saturate(exact_tokens) / layout.block_size().get();
-        Ok(View::mixed(layout, saturate(tokens), chain.hashes, exact_blocks))
-    }
 }
 
 impl Tokenize for Tokenizer {
-    /// Requests of [`RequestKind::Other`] get the view of [`TextPrefix`].
+    /// Requests of [`RequestKind::Other`] get the view of [`TextPrefix`](crate::TextPrefix).
     fn view(
         &self,
         request: &Request<'_>,
         layout: Layout,
         namespace: Namespace,
     ) -> Result<View, PromptError> {
-        if request.kind() == RequestKind::Other {
-            return Ok(TextPrefix::estimate(request, layout, namespace));
-        }
-        let context_length = request.context_length();
-        match (self.prepare(request, layout.engine())?, Truncation::of(request, layout.engine())) {
-            (Prepared::Text(draft), None) => self.cached_view(&draft, layout, namespace, request),
-            (prepared, truncation) => {
-                if let Prepared::Text(Draft { text, continuation, .. }) = &prepared {
-                    request
-                        .effort
-                        .allow(text.len() + continuation.as_ref().map_or(0, String::len))?;
-                }
-                let (ids, unknown_tokens) =
-                    ids(prepared, self.encoder(layout.engine()), truncation, context_length)?;
-                if ids.len() > context_length {
-                    return Ok(past_context(layout, context_length));
-                }
-                Ok(view_of_ids(&ids, unknown_tokens, layout, namespace))
-            }
-        }
+        self.view_within(request, layout, namespace, Effort::default(), &mut Unfinished::default())
+    }
+
+    fn view_within(
+        &self,
+        request: &Request<'_>,
+        layout: Layout,
+        namespace: Namespace,
+        effort: Effort,
+        unfinished: &mut Unfinished,
+    ) -> Result<View, PromptError> {
+        let encoder = self.encoder(layout.engine());
+        Viewer { tokenizer: self, encoder, request, layout, namespace, effort }.view(unfinished)
     }
 }
 
@@ -228,63 +184,4 @@ impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tokenizer").finish_non_exhaustive()
     }
-}
-
-/// The view of a prompt that is longer than the context. The engine will refuse it or cut it in a way
-/// of its own, so no block of it can be expected in a cache, and it costs a full context at most.
-fn past_context(layout: Layout, context_length: usize) -> View {
-    View::new(layout, saturate(context_length), [], Fidelity::Prefix)
-}
-
-/// The known ids, and an estimate of how many follow them. If there are more than `context_length`,
-/// some from the middle may be missing: truncation keeps only one end or the other.
-fn ids(
-    prepared: Prepared,
-    encoder: &Encoder,
-    truncation: Option<Truncation>,
-    context_length: usize,
-) -> Result<(Vec<u32>, usize), PromptError> {
-    let (mut ids, unknown_tokens) = match prepared {
-        Prepared::Ids { ids, unknown_tokens } => (ids, unknown_tokens),
-        Prepared::Text(draft) => {
-            let mut ids = opening(&draft, encoder).to_vec();
-            encoder.encode_ends_into(&draft.text, context_length, &mut ids)?;
-            ids.extend_from_slice(closing(&draft, encoder));
-            if let Some(continuation) = &draft.continuation {
-                encoder.encode_ends_into(continuation, context_length, &mut ids)?;
-                ids.extend_from_slice(encoder.closing());
-            }
-            if draft.tail.is_some() {
-                ids.pop();
-            }
-            (ids, draft.unknown_tokens)
-        }
-    };
-    if let Some(truncation) = truncation {
-        truncation.apply(&mut ids);
-    }
-    Ok((ids, unknown_tokens))
-}
-
-fn opening<'a>(draft: &Draft, encoder: &'a Encoder) -> &'a [u32] {
-    if draft.special_tokens { encoder.opening() } else { &[] }
-}
-
-fn closing<'a>(draft: &Draft, encoder: &'a Encoder) -> &'a [u32] {
-    if draft.special_tokens && draft.tail.is_none() { encoder.closing() } else { &[] }
-}
-
-fn fidelity(unknown_tokens: usize) -> Fidelity {
-    if unknown_tokens == 0 { Fidelity::Exact } else { Fidelity::Prefix }
-}
-
-/// The view of a prompt that opens with `ids` and goes on for about `unknown_tokens` more.
-pub(crate) fn view_of_ids(
-    ids: &[u32],
-    unknown_tokens: usize,
-    layout: Layout,
-    namespace: Namespace,
-) -> View {
-    let hashes = hash_blocks(ids, layout.block_size(), namespace);
-    View::new(layout, saturate(ids.len() + unknown_tokens), hashes, fidelity(unknown_tokens))
 }

@@ -3,9 +3,9 @@
 //! Light work is done at once. The rest goes off the runtime's threads, in lanes by its size. Each
 //! lane has turns of its own, so that work waits only behind work that is about as large.
 //!
-//! Most of the time for a prompt goes into the text that the tokenizer has not seen before, and only
-//! the tokenizer knows how much that is. So a prompt that turns out to have too much for its lane
-//! moves on to the next.
+//! Most of the time for a prompt goes into the part that the tokenizer has not seen before, and only
+//! the tokenizer knows how much that is. So a prompt starts in the lightest lane that may read its
+//! body, and moves on if it turns out to be too much for that one.
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
@@ -13,8 +13,7 @@ use std::sync::{Arc, OnceLock};
 use http::StatusCode;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
-use warmlane_engines::Call;
-use warmlane_prompt::Effort;
+use warmlane_prompt::{Effort, Request};
 
 use crate::error::ApiError;
 
@@ -22,14 +21,14 @@ const ANY: usize = usize::MAX;
 /// The most that each lane takes.
 const LANES: [Bounds; 5] = [
     // This is done at once, and holds up its thread's other streams for a few milliseconds at worst.
-    Bounds { bytes: 128 << 10, objects: 256, new_bytes: 16 << 10 },
+    Bounds { body: 1 << 20, rendered: 128 << 10, objects: 256, new_text: 16 << 10 },
     // Ordinary turns, however long their conversations.
-    Bounds { bytes: 1 << 20, objects: 4096, new_bytes: 128 << 10 },
+    Bounds { body: 1 << 20, rendered: ANY, objects: 4096, new_text: 128 << 10 },
     // Long conversations that are new to this router.
-    Bounds { bytes: 1 << 20, objects: 4096, new_bytes: ANY },
+    Bounds { body: 1 << 20, rendered: ANY, objects: 4096, new_text: ANY },
     // Prompts that fill the longest contexts, or bring images.
-    Bounds { bytes: 4 << 20, objects: ANY, new_bytes: ANY },
-    Bounds { bytes: ANY, objects: ANY, new_bytes: ANY },
+    Bounds { body: 4 << 20, rendered: ANY, objects: ANY, new_text: ANY },
+    Bounds { body: ANY, rendered: ANY, objects: ANY, new_text: ANY },
 ];
 /// Each turn takes several times its body's size in memory.
 const MAX_TURNS: usize = 8;
@@ -38,11 +37,14 @@ const MAX_THREADS_A_TURN: usize = 4;
 
 /// What the time for some work on a request grows with.
 struct Bounds {
-    bytes: usize,
-    /// The objects in a conversation and its tools. Some templates look through all messages from each one.
+    /// The bytes that are checked and hashed.
+    body: usize,
+    /// The bytes that are parsed and rendered, which leaves out a history that can be skipped.
+    rendered: usize,
+    /// The objects among those. Some templates look through all messages from each one.
     objects: usize,
-    /// The text that is not in the tokenizer's cache.
-    new_bytes: usize,
+    /// The bytes of text that are not in the tokenizer's cache.
+    new_text: usize,
 }
 
 /// A place in [`LANES`].
@@ -52,34 +54,20 @@ pub(super) struct Lane(usize);
 impl Lane {
     const AT_ONCE: Self = Self(0);
 
-    pub(super) fn to_parse(bytes: usize) -> Self {
-        Self::first_for(bytes, 0)
+    /// The first lane that takes a body of so many `bytes`.
+    pub(super) fn for_body(bytes: usize) -> Self {
+        Self(LANES.partition_point(|most| bytes > most.body))
     }
 
-    pub(super) fn to_tokenize(call: &Call) -> Self {
-        let by_size = Self::to_parse(call.body_len());
-        // Counting takes time too.
-        if LANES[by_size.0].objects == ANY {
-            return by_size;
-        }
-        let lists = ["messages", "input", "tools"].map(|key| call.body().get(key));
-        Self::first_for(call.body_len(), lists.into_iter().flatten().map(count_objects).sum())
+    /// The lane for a `request` that was too much for this one. Nothing is too much for the last.
+    pub(super) fn next_for(self, request: &Request<'_>) -> Option<Self> {
+        (self.0 + 1..LANES.len()).map(Self).find(|lane| lane.effort().covers(request))
     }
 
-    /// The lane for a prompt that has too much new text for this one. The last takes any.
-    pub(super) fn next(self) -> Option<Self> {
-        (LANES[self.0].new_bytes != ANY).then_some(Self(self.0 + 1))
+    fn effort(self) -> Effort {
+        let Bounds { rendered, objects, new_text, .. } = LANES[self.0];
+        Effort::default().with_max_size(rendered, objects).with_max_new_bytes(new_text)
     }
-
-    fn first_for(bytes: usize, objects: usize) -> Self {
-        Self(LANES.partition_point(|most| bytes > most.bytes || objects > most.objects))
-    }
-}
-
-/// Counts the braces that a key follows. Within a string, a quote has a backslash before it.
-fn count_objects(json: &str) -> usize {
-    let opens_object = |&brace: &usize| json[brace + 1..].trim_ascii_start().starts_with('"');
-    memchr::memchr_iter(b'{', json.as_bytes()).filter(opens_object).count()
 }
 
 /// The turns of each lane. They are made on first use, since a frontend may be built outside the
@@ -100,7 +88,7 @@ impl Lanes {
         lane: Lane,
         task: impl FnOnce(Effort) -> T + Send + 'static,
     ) -> Result<T, ApiError> {
-        let effort = Effort::default().with_max_new_bytes(LANES[lane.0].new_bytes);
+        let effort = lane.effort();
         if lane == Lane::AT_ONCE {
             return Ok(task(effort));
         }
@@ -129,31 +117,40 @@ impl Lanes {
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
-    use http::HeaderMap;
     use serde_json::json;
-    use warmlane_engines::Api;
+    use warmlane_prompt::RequestKind;
 
     use super::*;
 
-    fn chat(messages: usize, bytes_each: usize) -> Lane {
+    /// The lanes that a chat passes through if it is too much for each.
+    fn lanes_of_chat(messages: usize, bytes_each: usize) -> Vec<usize> {
         let message = json!({"role": "user", "content": "a".repeat(bytes_each)});
-        let body = json!({"messages": vec![message; messages]}).to_string();
-        Lane::to_tokenize(&Call::new(Api::Chat, HeaderMap::new(), body.into()).unwrap())
+        let messages = json!(vec![message; messages]).to_string();
+        let fields = [("messages", &*messages)];
+        let next = |lane: &Lane| lane.next_for(&Request::new(RequestKind::Chat, &fields));
+        let first = Lane::for_body(messages.len());
+        std::iter::successors(Some(first), next).map(|lane| lane.0).collect()
+    }
+
+    #[test]
+    fn a_prompt_passes_over_the_lanes_that_it_is_too_large_for() {
+        assert_eq!(lanes_of_chat(2000, 100), [0, 1, 2, 3, 4]);
+        assert_eq!(lanes_of_chat(5000, 1), [0, 3, 4]);
+        assert_eq!(lanes_of_chat(1, 2 << 20), [3, 4]);
+        assert_eq!(lanes_of_chat(1, 5 << 20), [4]);
     }
 
     /// The clock is paused, so the timeout comes at once if the work is left to wait.
     #[tokio::test(start_paused = true)]
     async fn ordinary_work_goes_ahead_while_heavier_work_has_every_turn() {
         let lanes = Lanes::new(None);
-        let cold = chat(1, 400_000).next().unwrap();
-        let heavier = [Lane::to_parse(20 << 20), Lane::to_parse(2 << 20), chat(5000, 1), cold];
+        let heavier = [2, 3, 4].map(Lane);
         let _turns = heavier.map(|lane| lanes.turns_of(lane).try_acquire());
         for lane in heavier {
             assert!(lanes.run(lane, drop).now_or_never().is_none());
             assert_eq!(lanes.turns_of(lane).available_permits(), 0);
-            assert_eq!(lane.next(), None);
         }
-        for lane in [chat(1, 10), chat(1, 400_000), chat(2000, 100)] {
+        for lane in [0, 1].map(Lane) {
             let done =
                 tokio::time::timeout(std::time::Duration::from_secs(1), lanes.run(lane, drop));
             assert!(matches!(done.await, Ok(Ok(()))));

@@ -19,7 +19,7 @@ use warmlane_engines::{Api, Call};
 use warmlane_fleet::{Route, Worker};
 use warmlane_host::Job;
 use warmlane_observe::Subject;
-use warmlane_prompt::RequestKind;
+use warmlane_prompt::{Request, RequestKind, Unfinished};
 use warmlane_scheduler::Ask;
 
 pub(crate) use self::cold_start::ColdStarts;
@@ -61,7 +61,7 @@ impl Frontend {
         let is_compressed =
             headers.get(CONTENT_ENCODING).is_some_and(|coding| coding != "identity");
         let budget = self.budget.clone();
-        let parsed = self.lanes.run(Lane::to_parse(body.len()), move |_| {
+        let parsed = self.lanes.run(Lane::for_body(body.len()), move |_| {
             let call = match api {
                 Api::Other => Call::to_route(method, uri.path(), headers, body),
                 _ => Call::new(api, headers, body),
@@ -165,21 +165,29 @@ impl Frontend {
         self: &Arc<Self>,
         mut call: Call,
         kind: RequestKind,
-        mut routes: Vec<Arc<Route>>,
+        routes: Vec<Arc<Route>>,
     ) -> Result<(Vec<(Views, Arc<Route>)>, Call), ApiError> {
-        let mut lane = Lane::to_tokenize(&call);
+        let mut lane = Lane::for_body(call.body_len());
+        let mut work =
+            Vec::from_iter(routes.into_iter().map(|route| (Unfinished::default(), route)));
         loop {
             let frontend = self.clone();
-            let views: Vec<Views>;
-            let viewed = self.lanes.run(lane, move |effort| {
-                let view = |route: &Arc<Route>| frontend.local_views(&call, kind, route, effort);
-                (routes.iter().map(view).collect(), call, routes)
+            let viewed: Vec<(Views, Arc<Route>)>;
+            let viewing = self.lanes.run(lane, move |effort| {
+                let view = |(unfinished, route): (Unfinished, Arc<Route>)| {
+                    (frontend.local_views(&call, kind, &route, effort, unfinished), route)
+                };
+                (work.into_iter().map(view).collect(), call)
             });
-            (views, call, routes) = viewed.await?;
-            match lane.next() {
-                Some(next) if views.iter().any(Views::need_more_effort) => lane = next,
-                _ => return Ok((views.into_iter().zip(routes).collect(), call)),
+            (viewed, call) = viewing.await?;
+            let is_done = viewed.iter().all(|(views, _)| !views.need_more_effort());
+            let next = || lane.next_for(&Request::new(kind, &Vec::from_iter(call.body().fields())));
+            match if is_done { None } else { next() } {
+                Some(next) => lane = next,
+                None => return Ok((viewed, call)),
             }
+            work =
+                viewed.into_iter().map(|(views, route)| (views.into_unfinished(), route)).collect();
         }
     }
 

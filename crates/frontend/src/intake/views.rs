@@ -11,7 +11,9 @@ use warmlane_core::{EngineKind, Fidelity, Layout, Namespace, Prompt, View};
 use warmlane_engines::{Api, Call, Endpoint};
 use warmlane_fleet::{Route, State};
 use warmlane_observe::Gauges;
-use warmlane_prompt::{Effort, PromptError, Request, RequestKind, TextPrefix, tokenize_body};
+use warmlane_prompt::{
+    Effort, PromptError, Request, RequestKind, TextPrefix, Unfinished, tokenize_body,
+};
 
 use super::context::Context;
 use crate::frontend::{Frontend, TokenizerState};
@@ -29,6 +31,7 @@ pub(super) struct Views {
     context: Context,
     /// Why the model's tokenizer failed on this prompt, if it did.
     failure: Option<PromptError>,
+    unfinished: Unfinished,
 }
 
 impl Views {
@@ -38,14 +41,30 @@ impl Views {
 
     /// Whether the views are unfinished, as the tokenizer was allowed too little.
     pub(super) fn need_more_effort(&self) -> bool {
-        matches!(self.failure, Some(PromptError::TooMuchNewText))
+        matches!(self.failure, Some(PromptError::NeedsMoreEffort))
+    }
+
+    /// What a try with more effort can go on from.
+    pub(super) fn into_unfinished(self) -> Unfinished {
+        self.unfinished
     }
 
     /// A prompt of which only the length is known.
     pub(super) fn of_length(route: &Route, context: Context, tokens: u32) -> Self {
         let view = |layout| View::new(layout, tokens, [], Fidelity::Text);
         let views = route.pools().layouts().into_iter().map(view).collect();
-        Self { views, to_ask: Vec::new(), namespace: Namespace::BASE, context, failure: None }
+        Self { views, ..Self::empty(Namespace::BASE, context, Unfinished::default()) }
+    }
+
+    fn empty(namespace: Namespace, context: Context, unfinished: Unfinished) -> Self {
+        Self {
+            views: Vec::new(),
+            to_ask: Vec::new(),
+            namespace,
+            context,
+            failure: None,
+            unfinished,
+        }
     }
 }
 
@@ -77,43 +96,46 @@ impl Frontend {
         kind: RequestKind,
         route: &Route,
         effort: Effort,
+        unfinished: Unfinished,
     ) -> Views {
         let body = call.body();
         let (adapter, salt) = (body.read::<String>("lora_path"), call.cache_salt());
         let namespace = Namespace::new(route.adapter().or(adapter.as_deref()), salt.as_deref());
         let mut fields: Vec<(&str, &str)> = body.fields().collect();
         let context = self.context_of(route, kind);
-        let mut views =
-            Views { views: Vec::new(), to_ask: Vec::new(), namespace, context, failure: None };
+        let mut views = Views::empty(namespace, context, unfinished);
         let (model, real_name) =
             (route.model(), serde_json::Value::from(&*route.card().id).to_string());
         fields.push(("model", &real_name));
         let tokenizer = self.tokenizers.of(model);
         for layout in route.pools().layouts() {
             let engine = layout.engine();
-            let mut request =
-                Request::new(kind, &fields).with_context_length(context.tokens).with_effort(effort);
-            if kind == RequestKind::Other {
-                views.views.push(estimate_other(call, &request, layout, namespace));
-                continue;
-            }
+            let mut request = Request::new(kind, &fields).with_context_length(context.tokens);
             let settings = self.tokenizers.engine_settings(model, engine);
             if let Some(settings) = &settings {
                 request = request.with_settings(settings);
             }
             if let TokenizerState::Ready(tokenizer) = &tokenizer
+                && kind != RequestKind::Other
                 && !self.tokenizers.differs_from(model, engine)
             {
-                match tokenizer.view(&request, layout, namespace) {
+                let unfinished = &mut views.unfinished;
+                match tokenizer.view_within(&request, layout, namespace, effort, unfinished) {
                     Ok(view) => {
                         views.views.push(view);
                         continue;
                     }
                     Err(error) => views.failure = Some(error),
                 }
-                if views.need_more_effort() {
-                    break;
-                }
+            }
+            // The other ways read the whole request.
+            if views.need_more_effort() || !effort.covers(&request) {
+                views.failure = Some(PromptError::NeedsMoreEffort);
+                break;
+            }
+            if kind == RequestKind::Other {
+                views.views.push(estimate_other(call, &request, layout, namespace));
+                continue;
             }
             let estimate = TextPrefix::estimate(&request, layout, namespace);
             let is_too_long = context.is_far_exceeded_by(&estimate);
@@ -142,7 +164,7 @@ impl Frontend {
         views: Views,
         route: &Route,
     ) -> (Prompt, Option<String>) {
-        let Views { mut views, to_ask, namespace, context, mut failure } = views;
+        let Views { mut views, to_ask, namespace, context, mut failure, .. } = views;
         for (engine, body) in to_ask {
             let Some(ids) = Box::pin(self.ask_for_ids(route, engine, body)).await else { continue };
             for view in views.iter_mut().filter(|view| view.layout().engine() == engine) {

@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use warmlane_core::{Layout, Namespace, View};
 use warmlane_frontend::{Cores, Limits, TokenizerState, Tokenizers};
-use warmlane_prompt::{PromptError, Request, Tokenize, Tokenizer};
+use warmlane_prompt::{Effort, PromptError, Request, Tokenize, Tokenizer, Unfinished};
 
 use crate::support::*;
 
@@ -63,15 +63,21 @@ async fn connections_go_to_the_core_with_the_fewest_and_are_closed_at_the_end() 
 struct Watched(Arc<(Tokenizer, Mutex<Vec<ThreadId>>)>);
 
 impl Tokenize for Watched {
-    fn view(
+    fn view(&self, _: &Request<'_>, _: Layout, _: Namespace) -> Result<View, PromptError> {
+        unreachable!("the frontend always bounds the effort")
+    }
+
+    fn view_within(
         &self,
         request: &Request<'_>,
         layout: Layout,
         namespace: Namespace,
+        effort: Effort,
+        unfinished: &mut Unfinished,
     ) -> Result<View, PromptError> {
         let (tokenizer, threads) = &*self.0;
         tokenizer
-            .view(request, layout, namespace)
+            .view_within(request, layout, namespace, effort, unfinished)
             .inspect(|_| threads.lock().push(thread::current().id()))
     }
 }
@@ -87,7 +93,9 @@ async fn much_new_text_is_tokenized_elsewhere_and_a_known_history_at_once() {
     let watched = Watched(Arc::new((Tokenizer::builtin(), Mutex::default())));
     let rig = Rig::new(|frontend| frontend.with_tokenizers(Arc::new(watched.clone()))).await;
     let turn = |number| json!({"role": "user", "content": format!("turn {number} ").repeat(300)});
-    for (turns, is_moved) in [(2, false), (30, true), (31, false), (200, true)] {
+    // The longest is too much to render at once, until its second turn has left a bookmark.
+    let long = [(200, true), (201, true), (202, false)];
+    for (turns, is_moved) in [(2, false), (30, true), (31, false)].into_iter().chain(long) {
         let body = json!({"messages": Vec::from_iter((0..turns).map(turn))});
         assert_eq!(rig.public(request(CHAT, &[], body.to_string())).await.status, 200);
         let threads = std::mem::take(&mut *watched.0.1.lock());

@@ -1,5 +1,8 @@
 //! A chat to text. Each engine reshapes the messages and tools in its own way before the template
 //! sees them, and has a module here.
+//!
+//! [Bookmarks](crate::bookmark) rely on each message being reshaped by itself and keeping its place,
+//! but for the last. A rule that does otherwise must mark its draft as regrouped.
 
 mod facts;
 mod llamacpp;
@@ -62,6 +65,12 @@ impl ChatFormat {
         self.named(DEFAULT_TEMPLATE).map(drop)
     }
 
+    /// How many leading messages any of the templates may read, if all are local.
+    pub(crate) fn leading_messages(&self) -> Option<usize> {
+        let mut templates = self.templates.values().chain(&self.processor_template).flatten();
+        templates.try_fold(0, |most, template| Some(template.leading_messages?.max(most)))
+    }
+
     pub(crate) fn draft(
         &self,
         request: &Request<'_>,
@@ -79,7 +88,7 @@ impl ChatFormat {
             EngineKind::LlamaCpp => llamacpp::draft(&chat, encoder),
             _ => vllm::draft(&chat),
         }?;
-        Ok(chat.media.split(draft))
+        Ok(chat.media.split(Draft { messages: chat.input.messages.len(), ..draft }))
     }
 
     fn named(&self, name: &str) -> Result<&Template, PromptError> {

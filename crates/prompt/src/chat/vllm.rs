@@ -32,20 +32,14 @@ pub(super) fn draft(chat: &Chat<'_>) -> Result<Draft, PromptError> {
         Some(template) => template,
         None => chat.format.for_vllm(input.tools.as_deref())?,
     };
-    let messages = messages(chat, template)?;
+    let mut messages = chat.messages(|role, sent| message(chat, template, role, sent))?;
+    let is_regrouped = !template.shape.knows_developer && make_developer_system(&mut messages);
     let text = if input.continue_final_message {
         render_unfinished(chat, template, messages, variables)?
     } else {
         chat.render(template, &messages, variables)?
     };
-    Ok(Draft { text, special_tokens: input.add_special_tokens, ..Draft::default() })
-}
-
-fn messages(chat: &Chat<'_>, template: &Template) -> Result<Vec<Message>, PromptError> {
-    let messages = chat.messages(|role, sent| message(chat, template, role, sent))?;
-    let unknown_role =
-        !template.shape.knows_developer && messages.iter().any(|m| m.is("developer"));
-    Ok(if unknown_role { with_developer_as_system(messages) } else { messages })
+    Ok(Draft { text, special_tokens: input.add_special_tokens, is_regrouped, ..Draft::default() })
 }
 
 fn message(
@@ -152,14 +146,17 @@ fn tool_call(call: &Value, kind: RequestKind) -> Result<Value, PromptError> {
     Ok(reordered(call, first.into_iter().flatten().collect()))
 }
 
-/// Renames the role, and then gathers all system text at the front unless it is there already.
-fn with_developer_as_system(mut messages: Vec<Message>) -> Vec<Message> {
+/// Renames the role `developer`, if any message has it, and then gathers all system text at the front
+/// unless it is there already. Says whether any has moved.
+fn make_developer_system(messages: &mut Vec<Message>) -> bool {
+    let mut has_developer = false;
     for message in messages.iter_mut().filter(|message| message.is("developer")) {
         message.role = "system".into();
         message.others.retain(|(key, _)| *key != "tools");
+        has_developer = true;
     }
-    if !messages.iter().skip(1).any(|message| message.is("system")) {
-        return messages;
+    if !has_developer || !messages.iter().skip(1).any(|message| message.is("system")) {
+        return false;
     }
     let text_of = |message: Message| match message.content.as_str() {
         Some(_) => message.content,
@@ -172,7 +169,7 @@ fn with_developer_as_system(mut messages: Vec<Message>) -> Vec<Message> {
     let system = messages.extract_if(.., |message| message.is("system"));
     let texts: Vec<_> = system.map(text_of).filter(Value::is_true).collect();
     messages.insert(0, Message::new("system", join(&texts, "\n\n")));
-    messages
+    true
 }
 
 /// Renders up to the end of the last message's text, for the model to go on from there.

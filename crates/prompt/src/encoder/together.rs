@@ -15,19 +15,36 @@ const MAX_HELPERS: usize = 24;
 
 /// One thread for each core, from the first long prompt on. A thread that is started for one prompt
 /// often waits a millisecond for a core, while one that is woken gets an idle core at once.
-static HELPERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
-    let count = thread::available_parallelism().ok()?.get().min(MAX_HELPERS);
-    ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "tokenizer".into()).build().ok()
-});
+static HELPERS: LazyLock<Option<Helpers>> =
+    LazyLock::new(|| Helpers::start(thread::available_parallelism().ok()?.get().min(MAX_HELPERS)));
 
-/// How many of the helpers have a job.
-static BUSY_HELPERS: AtomicUsize = AtomicUsize::new(0);
+struct Helpers {
+    pool: ThreadPool,
+    /// How many of them have a job.
+    busy: AtomicUsize,
+}
 
-/// Takes one of `pool`'s threads, if one is idle. A prompt waits for each job that it has given out,
-/// so none may queue behind another prompt's.
-fn claim_helper(pool: &ThreadPool) -> bool {
-    let one_more = |busy| (busy < pool.current_num_threads()).then_some(busy + 1);
-    BUSY_HELPERS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_ok()
+impl Helpers {
+    fn start(count: usize) -> Option<Self> {
+        let pool = ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "tokenizer".into());
+        Some(Self { pool: pool.build().ok()?, busy: AtomicUsize::new(0) })
+    }
+
+    /// Does `work` on this thread, and at the same time on up to `wanted` helpers. This waits for each
+    /// job that it has given out, so only idle helpers get one: none may queue behind another prompt's.
+    fn share(&self, wanted: usize, work: impl Fn() + Sync) {
+        let one_more = |busy| (busy < self.pool.current_num_threads()).then_some(busy + 1);
+        let claim = || self.busy.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more);
+        self.pool.in_place_scope(|scope| {
+            for _ in (0..wanted).take_while(|_| claim().is_ok()) {
+                scope.spawn(|_| {
+                    work();
+                    self.busy.fetch_sub(1, Ordering::Relaxed);
+                });
+            }
+            work();
+        });
+    }
 }
 
 impl Encoder {
@@ -49,22 +66,38 @@ impl Encoder {
             }
         };
         let bytes: usize = pieces.iter().map(|piece| piece.len()).sum();
-        let helpers = threads.min(pieces.len()).min(bytes / MIN_BYTES_A_THREAD).saturating_sub(1);
-        match (helpers > 0).then(|| HELPERS.as_ref()).flatten() {
-            Some(pool) => pool.in_place_scope(|scope| {
-                for _ in (0..helpers).take_while(|_| claim_helper(pool)) {
-                    scope.spawn(|_| {
-                        work();
-                        BUSY_HELPERS.fetch_sub(1, Ordering::Relaxed);
-                    });
-                }
-                work();
-            }),
+        let wanted = threads.min(pieces.len()).min(bytes / MIN_BYTES_A_THREAD).saturating_sub(1);
+        match (wanted > 0).then(|| HELPERS.as_ref()).flatten() {
+            Some(helpers) => helpers.share(wanted, work),
             None => work(),
         }
         results
             .into_iter()
             .map(|ids| ids.into_inner().unwrap_or(Err(PromptError::Encode)))
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn work_goes_on_without_a_helper_that_is_busy() {
+        let helpers = Helpers::start(1).unwrap();
+        let threads_used = || {
+            let count = AtomicUsize::new(0);
+            helpers.share(3, || _ = count.fetch_add(1, Ordering::Relaxed));
+            count.into_inner()
+        };
+        let (begun, may_end) = (Barrier::new(3), Barrier::new(3));
+        let meanwhile = thread::scope(|scope| {
+            scope.spawn(|| helpers.share(1, || _ = (begun.wait(), may_end.wait())));
+            begun.wait();
+            (threads_used(), may_end.wait()).0
+        });
+        assert_eq!((meanwhile, threads_used()), (1, 2));
     }
 }

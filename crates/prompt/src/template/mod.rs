@@ -2,6 +2,7 @@
 
 mod builtins;
 mod filters;
+mod locality;
 mod methods;
 mod operators;
 mod python;
@@ -45,6 +46,8 @@ const RECURSION_LIMIT: usize = 120;
 pub(crate) struct Template {
     environment: Environment<'static>,
     pub(crate) shape: Shape,
+    /// How many leading messages it may read from anywhere, if it is [local](locality).
+    pub(crate) leading_messages: Option<usize>,
     /// Whether the template has tags that only `transformers` knows.
     needs_extensions: bool,
 }
@@ -80,11 +83,12 @@ impl Template {
         let tokens = machinery::tokenize(&text, false, syntax.clone());
         let tokens = tokens.collect::<Result<Vec<_>, _>>()?;
         let shape = Shape::of(&text, &tree, &tokens);
+        let leading_messages = locality::leading_messages(&tree, &tokens);
         let mut environment = builtins::environment();
         environment.set_syntax(syntax);
         environment.set_recursion_limit(RECURSION_LIMIT);
         environment.add_template_owned(NAME, rewrite::rewrite(&text, &tree, &tokens))?;
-        Ok(Self { environment, shape, needs_extensions: has_generation_block })
+        Ok(Self { environment, shape, leading_messages, needs_extensions: has_generation_block })
     }
 
     /// Renders with the variables in `context`.

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use serde_json::{Value, json};
 use warmlane_core::{EngineKind, Namespace, View};
-use warmlane_prompt::{Effort, PromptError, Tokenize, Tokenizer};
+use warmlane_prompt::{Effort, PromptError, Tokenize, Tokenizer, Unfinished};
 
 use crate::support::{
     Body, VLLM, add_start_token, add_token, bpe, byte_level, layout, load, prose,
@@ -133,9 +133,11 @@ fn several_threads_give_the_view_that_one_does_at_any_context_length() {
     for (turns, context) in [(0..20, u32::MAX), (0..45, u32::MAX), (5..45, 15_000), (9..45, 100)] {
         conversation(turns, 2000).lend(|request| {
             let request = request.with_context_length(context);
-            let shared = request.with_effort(Effort::default().with_threads(3));
+            let (effort, unfinished) =
+                (Effort::default().with_threads(3), &mut Unfinished::default());
             let expected = alone.view(&request, VLLM, Namespace::BASE);
-            assert!(together.view(&shared, VLLM, Namespace::BASE) == expected, "{context}");
+            let view = together.view_within(&request, VLLM, Namespace::BASE, effort, unfinished);
+            assert!(view == expected, "{context}");
         });
     }
 }
@@ -143,14 +145,29 @@ fn several_threads_give_the_view_that_one_does_at_any_context_length() {
 #[test]
 fn a_limit_on_effort_counts_only_the_text_that_the_cache_lacks() {
     let (tokenizer, effort) = (Tokenizer::builtin(), Effort::default().with_max_new_bytes(5000));
-    let briefly = |body: &Body| {
-        body.lend(|request| tokenizer.view(&request.with_effort(effort), VLLM, Namespace::BASE))
-    };
+    let briefly = |body: &Body| body.view_within(&tokenizer, VLLM, effort);
     let (history, longer) = (conversation(0..10, 2000), conversation(0..11, 2000));
-    assert_eq!(briefly(&history), Err(PromptError::TooMuchNewText));
+    assert_eq!(briefly(&history), Err(PromptError::NeedsMoreEffort));
     history.view(&tokenizer, VLLM);
     assert_eq!(briefly(&longer), Ok(longer.view(&Tokenizer::builtin(), VLLM)));
-    assert_eq!(briefly(&conversation(0..15, 2000)), Err(PromptError::TooMuchNewText));
+    assert_eq!(briefly(&conversation(0..15, 2000)), Err(PromptError::NeedsMoreEffort));
     let uncached = longer.with("truncate_prompt_tokens", 10);
-    assert_eq!(briefly(&uncached), Err(PromptError::TooMuchNewText));
+    assert_eq!(briefly(&uncached), Err(PromptError::NeedsMoreEffort));
+}
+
+#[test]
+fn a_second_try_goes_on_from_the_text_of_the_first() {
+    let (tokenizer, body) = (Tokenizer::builtin(), conversation(0..10, 2000));
+    let encodes_little = Effort::default().with_max_new_bytes(5000);
+    let reads_nothing = Effort::default().with_max_size(0, 0);
+    let unfinished = &mut Unfinished::default();
+    let mut view = |tokenizer: &Tokenizer, layout, effort| {
+        body.lend(|it| tokenizer.view_within(it, layout, Namespace::BASE, effort, unfinished))
+    };
+    let too_much = Err(PromptError::NeedsMoreEffort);
+    assert_eq!(view(&tokenizer, VLLM, encodes_little), too_much);
+    // That text is of no use for another view, or to another tokenizer.
+    assert_eq!(view(&tokenizer, layout(EngineKind::Sglang, 16), reads_nothing), too_much);
+    assert_eq!(view(&Tokenizer::builtin(), VLLM, reads_nothing), too_much);
+    assert_eq!(view(&tokenizer, VLLM, reads_nothing), Ok(body.view(&Tokenizer::builtin(), VLLM)));
 }

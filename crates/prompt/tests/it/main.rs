@@ -1,6 +1,7 @@
 //! Tests of the public API. The comparison with real token ids is the `parity` example.
 
 mod agent_apis;
+mod bookmarks;
 mod bounds;
 mod cache;
 mod context;

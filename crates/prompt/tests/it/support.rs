@@ -7,7 +7,9 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 use warmlane_core::{BlockSize, EngineKind, Layout, Namespace, View};
-use warmlane_prompt::{EngineSettings, PromptError, Request, RequestKind, Tokenize, Tokenizer};
+use warmlane_prompt::{
+    Effort, EngineSettings, PromptError, Request, RequestKind, Tokenize, Tokenizer, Unfinished,
+};
 
 pub(crate) const VLLM: Layout = Layout::new(EngineKind::Vllm, BlockSize::DEFAULT);
 
@@ -96,6 +98,18 @@ impl Body {
 
     pub(crate) fn view(&self, tokenize: &dyn Tokenize, layout: Layout) -> View {
         self.lend(|request| tokenize.view(request, layout, Namespace::BASE)).unwrap()
+    }
+
+    pub(crate) fn view_within(
+        &self,
+        tokenize: &dyn Tokenize,
+        layout: Layout,
+        effort: Effort,
+    ) -> Result<View, PromptError> {
+        let unfinished = &mut Unfinished::default();
+        self.lend(|request| {
+            tokenize.view_within(request, layout, Namespace::BASE, effort, unfinished)
+        })
     }
 }
 

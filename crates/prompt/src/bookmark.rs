@@ -93,8 +93,8 @@ impl Viewer<'_> {
         Ok(draft.filter(holds).map(|draft| (draft, bookmark)))
     }
 
-    /// Moves the chat's bookmark on, if that gains enough. It stays before the last `new_bytes`, so a
-    /// chat that is seen only once costs no bookmark.
+    /// Moves the chat's bookmark on, if that gains enough. It stays before the last `new_bytes`, so
+    /// that most chats which are seen only once cost no bookmark.
     pub(crate) fn advance_bookmark(&self, rendered: &Rendered, new_bytes: usize) {
         let Some(bookmark) = self.next_bookmark(rendered, new_bytes) else { return };
         // Each one holds the hashes of its whole history, so a chat keeps only its latest.
@@ -108,19 +108,17 @@ impl Viewer<'_> {
         let (key, gap) = self.next_gap(rendered, new_bytes)?;
         let abridged = self.render_without(&gap).ok()??;
         let (mut chain, text) = self.resume(rendered);
-        let pairs = text.bytes().rev().zip(abridged.text.bytes().rev());
-        let agreed_bytes = pairs.take_while(|(ours, theirs)| ours == theirs).count();
+        let (ours, theirs) = (rendered.draft.text.bytes(), abridged.text.bytes());
+        let same_end = equal_length(ours.clone().rev(), theirs.clone().rev());
+        // In a chat that repeats itself the two ends can overlap, and the check must cover the opening.
+        let agreed_bytes = same_end.min(abridged.text.len() - equal_length(ours, theirs));
 
-        let mut rest = text;
-        let piece = self.encoder.pieces(text, MIN_PIECE_BYTES).find(|piece| {
-            let is_agreed = rest.len() <= agreed_bytes;
-            if !is_agreed {
-                rest = &rest[piece.len()..];
-            }
-            is_agreed
-        });
+        let (mut pieces, mut rest) = (self.encoder.pieces(text, MIN_PIECE_BYTES), text);
+        while rest.len() > agreed_bytes {
+            rest = &rest[pieces.next()?.len()..];
+        }
         // Only a piece that another follows is sure to stay as it is.
-        let piece = piece.filter(|piece| piece.len() < rest.len())?;
+        let piece = pieces.next().filter(|piece| piece.len() < rest.len())?;
         let before = &text[..text.len() - rest.len()];
         self.tokenizer.cache.extend(&mut chain, self.encoder, before, self.effort).ok()?;
 
@@ -140,7 +138,7 @@ impl Viewer<'_> {
         }
         let leading = self.tokenizer.chat.leading_messages()?;
         if draft.messages.saturating_sub(leading) <= KNOWN_AFTER_GAP + 1
-            || draft.is_regrouped
+            || draft.needs_whole_chat
             || draft.tail.is_some()
         {
             return None;
@@ -163,7 +161,7 @@ impl Viewer<'_> {
         self.request.with_messages(&without(self.messages(), gap), |abridged| {
             self.effort.allow_reading(abridged)?;
             Ok(match self.tokenizer.prepare(abridged, self.layout.engine()) {
-                Ok(Prepared::Text(draft)) if !draft.is_regrouped => Some(draft),
+                Ok(Prepared::Text(draft)) if !draft.needs_whole_chat => Some(draft),
                 _ => None,
             })
         })
@@ -186,6 +184,11 @@ fn without<'a>(text: &'a str, gap: &Range<usize>) -> Cow<'a, str> {
     } else {
         [&text[..gap.start], &text[gap.end..]].concat().into()
     }
+}
+
+/// How many bytes two texts open with alike.
+fn equal_length(ours: impl Iterator<Item = u8>, theirs: impl Iterator<Item = u8>) -> usize {
+    ours.zip(theirs).take_while(|(a, b)| a == b).count()
 }
 
 /// Where each item of a JSON array begins.

@@ -23,8 +23,8 @@ pub(crate) struct Draft {
     pub(crate) unknown_tokens: usize,
     /// How many messages a chat has.
     pub(crate) messages: usize,
-    /// Whether the engine moves some of them from their places.
-    pub(crate) is_regrouped: bool,
+    /// Whether one of them has changed how the engine treats the others, so none can be left out.
+    pub(crate) needs_whole_chat: bool,
 }
 
 /// vLLM's `truncate_prompt_tokens`.

@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 use http::StatusCode;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
-use warmlane_prompt::{Effort, Request};
+use warmlane_prompt::Effort;
 
 use crate::error::ApiError;
 
@@ -59,9 +59,9 @@ impl Lane {
         Self(LANES.partition_point(|most| bytes > most.body))
     }
 
-    /// The lane for a `request` that was too much for this one. Nothing is too much for the last.
-    pub(super) fn next_for(self, request: &Request<'_>) -> Option<Self> {
-        (self.0 + 1..LANES.len()).map(Self).find(|lane| lane.effort().covers(request))
+    /// The lane for a prompt that was too much for this one. Nothing is too much for the last.
+    pub(super) fn next(self) -> Option<Self> {
+        Some(Self(self.0 + 1)).filter(|next| next.0 < LANES.len())
     }
 
     fn effort(self) -> Effort {
@@ -117,40 +117,20 @@ impl Lanes {
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
-    use serde_json::json;
-    use warmlane_prompt::RequestKind;
 
     use super::*;
-
-    /// The lanes that a chat passes through if it is too much for each.
-    fn lanes_of_chat(messages: usize, bytes_each: usize) -> Vec<usize> {
-        let message = json!({"role": "user", "content": "a".repeat(bytes_each)});
-        let messages = json!(vec![message; messages]).to_string();
-        let fields = [("messages", &*messages)];
-        let next = |lane: &Lane| lane.next_for(&Request::new(RequestKind::Chat, &fields));
-        let first = Lane::for_body(messages.len());
-        std::iter::successors(Some(first), next).map(|lane| lane.0).collect()
-    }
-
-    #[test]
-    fn a_prompt_passes_over_the_lanes_that_it_is_too_large_for() {
-        assert_eq!(lanes_of_chat(2000, 100), [0, 1, 2, 3, 4]);
-        assert_eq!(lanes_of_chat(5000, 1), [0, 3, 4]);
-        assert_eq!(lanes_of_chat(1, 2 << 20), [3, 4]);
-        assert_eq!(lanes_of_chat(1, 5 << 20), [4]);
-    }
 
     /// The clock is paused, so the timeout comes at once if the work is left to wait.
     #[tokio::test(start_paused = true)]
     async fn ordinary_work_goes_ahead_while_heavier_work_has_every_turn() {
         let lanes = Lanes::new(None);
-        let heavier = [2, 3, 4].map(Lane);
+        let heavier = [Lane(2), Lane::for_body(2 << 20), Lane::for_body(20 << 20)];
         let _turns = heavier.map(|lane| lanes.turns_of(lane).try_acquire());
         for lane in heavier {
             assert!(lanes.run(lane, drop).now_or_never().is_none());
             assert_eq!(lanes.turns_of(lane).available_permits(), 0);
         }
-        for lane in [0, 1].map(Lane) {
+        for lane in [Lane::for_body(400_000), Lane(1)] {
             let done =
                 tokio::time::timeout(std::time::Duration::from_secs(1), lanes.run(lane, drop));
             assert!(matches!(done.await, Ok(Ok(()))));

@@ -19,7 +19,7 @@ use warmlane_engines::{Api, Call};
 use warmlane_fleet::{Route, Worker};
 use warmlane_host::Job;
 use warmlane_observe::Subject;
-use warmlane_prompt::{Request, RequestKind, Unfinished};
+use warmlane_prompt::{RequestKind, Unfinished};
 use warmlane_scheduler::Ask;
 
 pub(crate) use self::cold_start::ColdStarts;
@@ -180,11 +180,11 @@ impl Frontend {
                 (work.into_iter().map(view).collect(), call)
             });
             (viewed, call) = viewing.await?;
-            let is_done = viewed.iter().all(|(views, _)| !views.need_more_effort());
-            let next = || lane.next_for(&Request::new(kind, &Vec::from_iter(call.body().fields())));
-            match if is_done { None } else { next() } {
-                Some(next) => lane = next,
-                None => return Ok((viewed, call)),
+            match lane.next() {
+                Some(next) if viewed.iter().any(|(views, _)| views.need_more_effort()) => {
+                    lane = next
+                }
+                _ => return Ok((viewed, call)),
             }
             work =
                 viewed.into_iter().map(|(views, route)| (views.into_unfinished(), route)).collect();

@@ -2,7 +2,7 @@
 //! sees them, and has a module here.
 //!
 //! [Bookmarks](crate::bookmark) rely on each message being reshaped by itself and keeping its place,
-//! but for the last. A rule that does otherwise must mark its draft as regrouped.
+//! but for the last. A rule that does otherwise must set its draft's `needs_whole_chat`.
 
 mod facts;
 mod llamacpp;

@@ -34,11 +34,11 @@ pub(super) fn draft(chat: &Chat<'_>) -> Result<Draft, PromptError> {
     };
     // Some templates want the functions without their wrapping, so that is tried next.
     let functions: Vec<_> = tools.iter().filter_map(|t| json::member(t, "function")).collect();
-    let text = match render(tools) {
-        Err(_) if !functions.is_empty() => render(functions),
-        first => first,
-    }?;
-    Ok(Draft { text, continuation, ..Draft::default() })
+    let (text, needs_whole_chat) = match render(tools) {
+        Err(_) if !functions.is_empty() => (render(functions)?, true),
+        first => (first?, false),
+    };
+    Ok(Draft { text, continuation, needs_whole_chat, ..Draft::default() })
 }
 
 /// The tools that `tool_choice` leaves the model.

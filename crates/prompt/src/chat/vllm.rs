@@ -33,13 +33,18 @@ pub(super) fn draft(chat: &Chat<'_>) -> Result<Draft, PromptError> {
         None => chat.format.for_vllm(input.tools.as_deref())?,
     };
     let mut messages = chat.messages(|role, sent| message(chat, template, role, sent))?;
-    let is_regrouped = !template.shape.knows_developer && make_developer_system(&mut messages);
+    let needs_whole_chat = !template.shape.knows_developer && make_developer_system(&mut messages);
     let text = if input.continue_final_message {
         render_unfinished(chat, template, messages, variables)?
     } else {
         chat.render(template, &messages, variables)?
     };
-    Ok(Draft { text, special_tokens: input.add_special_tokens, is_regrouped, ..Draft::default() })
+    Ok(Draft {
+        text,
+        special_tokens: input.add_special_tokens,
+        needs_whole_chat,
+        ..Draft::default()
+    })
 }
 
 fn message(

@@ -35,8 +35,9 @@ impl Helpers {
     fn share(&self, wanted: usize, work: impl Fn() + Sync) {
         let one_more = |busy| (busy < self.pool.current_num_threads()).then_some(busy + 1);
         let claim = || self.busy.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more);
+        let claimed = (0..wanted).take_while(|_| claim().is_ok()).count();
         self.pool.in_place_scope(|scope| {
-            for _ in (0..wanted).take_while(|_| claim().is_ok()) {
+            for _ in 0..claimed {
                 scope.spawn(|_| {
                     work();
                     self.busy.fetch_sub(1, Ordering::Relaxed);

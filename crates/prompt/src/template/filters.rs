@@ -5,6 +5,10 @@ use minijinja::{Environment, Error, ErrorKind, State, Value, filters};
 
 use super::{methods, python};
 
+/// The filters that give a [`generator`].
+pub(super) const GENERATORS: [&str; 7] =
+    ["map", "select", "reject", "selectattr", "rejectattr", "unique", "items"];
+
 pub(super) fn install(environment: &mut Environment<'_>) {
     environment.remove_filter("pprint");
     environment.add_filter("string", string);
@@ -37,15 +41,16 @@ pub(super) fn install(environment: &mut Environment<'_>) {
     environment.add_filter("list", move |state: &mut State, value: Value| {
         list.call(state, &[iterable(value)?])
     });
-    for (name, filter) in [
-        ("map", Value::from_function(filters::map)),
-        ("select", Value::from_function(filters::select)),
-        ("reject", Value::from_function(filters::reject)),
-        ("selectattr", Value::from_function(filters::selectattr)),
-        ("rejectattr", Value::from_function(filters::rejectattr)),
-        ("unique", Value::from_function(filters::unique)),
-        ("items", Value::from_function(filters::items)),
-    ] {
+    let eager = [
+        Value::from_function(filters::map),
+        Value::from_function(filters::select),
+        Value::from_function(filters::reject),
+        Value::from_function(filters::selectattr),
+        Value::from_function(filters::rejectattr),
+        Value::from_function(filters::unique),
+        Value::from_function(filters::items),
+    ];
+    for (name, filter) in GENERATORS.into_iter().zip(eager) {
         environment.add_filter(name, move |state: &mut State, args: Rest<ValueOrKwargs>| {
             generator(&filter.call(state, &args.into_values())?)
         });

@@ -15,7 +15,11 @@ use std::ptr;
 use minijinja::machinery::ast::{BinOpKind, Expr, ForLoop, Stmt, UnaryOpKind};
 use minijinja::machinery::{Span, Token};
 
+use super::filters::GENERATORS;
 use super::walk;
+
+/// Filters that read a generator at once, and keep nothing of it.
+const READERS: [&str; 4] = ["list", "join", "first", "sort"];
 
 /// How many leading messages the template may read from anywhere, if it is local.
 pub(super) fn leading_messages(root: &Stmt<'_>, tokens: &[(Token<'_>, Span)]) -> Option<usize> {
@@ -37,7 +41,8 @@ pub(super) fn leading_messages(root: &Stmt<'_>, tokens: &[(Token<'_>, Span)]) ->
         && uses.harmless == mentions(tokens, |name| uses.lists.contains(name))
         // The text of a message that was left out could be of another day.
         && mentions(tokens, |name| name == "strftime_now") == 0
-        && !carries_state(root, main);
+        && !carries_state(root, main)
+        && !may_keep_generator(root, main);
     is_local.then(|| uses.dropped.saturating_add(uses.leading))
 }
 
@@ -175,7 +180,7 @@ fn own_expressions<'a>(main: &'a ForLoop<'a>) -> Vec<&'a Expr<'a>> {
 }
 
 /// Whether one message's turn in `main` could leave something behind for a later one. Variables end
-/// with each turn, but a namespace's members do not.
+/// with each turn, but a namespace's members do not, and nor do those that a macro has captured.
 fn carries_state<'a>(root: &'a Stmt<'a>, main: &'a ForLoop<'a>) -> bool {
     let everywhere = walk::statements(root);
     let in_macros = everywhere.iter().copied().filter(|(_, within)| within.is_some());
@@ -185,9 +190,31 @@ fn carries_state<'a>(root: &'a Stmt<'a>, main: &'a ForLoop<'a>) -> bool {
         || reachable.any(|(statement, _)| match statement {
             Stmt::Set(set) => variable(&set.target).is_none(),
             Stmt::SetBlock(set) => variable(&set.target).is_none(),
-            Stmt::Break(_) => true,
+            Stmt::Break(_) | Stmt::Macro(_) | Stmt::CallBlock(_) => true,
             _ => false,
         })
+}
+
+/// Whether a generator that is made outside `main` may be left for it. One can be read only once, so
+/// what a message gets of it would depend on all the messages before.
+fn may_keep_generator<'a>(root: &'a Stmt<'a>, main: &'a ForLoop<'a>) -> bool {
+    let is_generator =
+        |expr: &&Expr<'_>| matches!(expr, Expr::Filter(one) if GENERATORS.contains(&one.name));
+    let unread = |statement: &'a Stmt<'a>| {
+        let expressions = walk::expressions(statement);
+        let filtered = expressions.iter().filter_map(|expr| match expr {
+            Expr::Filter(next) if is_generator(expr) || READERS.contains(&next.name) => {
+                next.expr.as_ref()
+            }
+            _ => None,
+        });
+        let looped = walk::statements(statement).into_iter().filter_map(|(one, _)| {
+            if let Stmt::ForLoop(each) = one { Some(&each.iter) } else { None }
+        });
+        expressions.iter().copied().filter(is_generator).count()
+            - filtered.chain(looped).filter(is_generator).count()
+    };
+    unread(root) > main.body.iter().map(unread).sum()
 }
 
 /// How often the text has a name that `is_wanted`, other than as a member.
@@ -228,4 +255,55 @@ fn variable<'a>(expr: &Expr<'a>) -> Option<&'a str> {
 
 fn number(expr: &Expr<'_>) -> Option<usize> {
     if let Expr::Const(constant) = expr { constant.value.as_usize() } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::template::Template;
+
+    fn leading(before: &str, within: &str) -> Option<usize> {
+        let text = format!("{before}{{% for m in messages %}}{within}{{% endfor %}}");
+        Template::compile(&text).unwrap().leading_messages
+    }
+
+    #[test]
+    fn the_leading_messages_are_all_that_an_index_can_reach() {
+        assert_eq!(leading("", "{{ m }}"), Some(1));
+        assert_eq!(leading("", "{{ messages[loop.index0 - 1] }}"), Some(2));
+        assert_eq!(leading("{% set messages = messages[2:] %}", "{{ messages[3] }}"), Some(6));
+        assert_eq!(leading("{% set all = tools | map('upper') | list %}", "{{ all }}"), Some(1));
+        assert_eq!(leading("", "{% set own = m | items %}{{ own | list }}"), Some(1));
+    }
+
+    #[test]
+    fn whatever_can_tell_that_messages_are_missing_is_not_local() {
+        let counter = "{% set ns = namespace(n=0) %}";
+        let next = format!("{counter}{{% macro next() %}}{{% set ns.n = 1 %}}{{% endmacro %}}");
+        let caller = "{% macro run() %}{{ caller() }}{% endmacro %}";
+        for (before, within) in [
+            ("", "{{ loop.index }}"),
+            ("", "{{ loop.index0 % 3 }}"),
+            ("", "{{ loop.revindex < 9 }}"),
+            ("", "{{ loop.index0 > 2 }}"),
+            ("", "{{ loop.cycle('a', 'b', 'c') }}"),
+            ("", "{{ messages[-1] }}"),
+            ("", "{{ messages[loop.index0 - 2] }}"),
+            ("", "{% for c in loop.index | string %}{% endfor %}"),
+            ("", "{% if m.role == 'tool' %}{% break %}{% endif %}"),
+            ("", "{{ strftime_now('%Y') }}"),
+            ("", "{% if m.a %}{% set a = 1 %}{% endif %}{% macro f() %}{{ a }}{% endmacro %}"),
+            ("{{ messages | length > 2 }}", ""),
+            ("{% for m in messages %}{% endfor %}", ""),
+            ("{% set messages = messages[::-1] %}", ""),
+            ("{% set all = messages %}{% set n = all | length %}", "{{ n }}"),
+            ("{% set rest = messages[3:] %}", "{{ rest[loop.index0] }}"),
+            ("{% set once = tools | map('upper') %}", "{{ once | list }}"),
+            (counter, "{% set ns.n = 1 %}"),
+            (counter, "{% set ns.n %}1{% endset %}"),
+            (&next, "{{ next() }}"),
+            (caller, "{% call(n=loop.index) run() %}{{ n }}{% endcall %}"),
+        ] {
+            assert_eq!(leading(before, within), None, "{before}{within}");
+        }
+    }
 }

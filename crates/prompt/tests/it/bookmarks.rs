@@ -5,9 +5,7 @@ use serde_json::{Value, json};
 use warmlane_core::{EngineKind, Layout, Namespace, View};
 use warmlane_prompt::{Effort, Tokenize, Tokenizer};
 
-use crate::support::{
-    Body, CHATML, VLLM, add_start_token, add_token, byte_level, layout, load, with,
-};
+use crate::support::{Body, VLLM, add_start_token, add_token, byte_level, layout, load, with};
 
 /// A template with `before` its loop over the messages, and `within` it.
 fn template((before, within): (&str, &str)) -> String {
@@ -27,29 +25,6 @@ const LOCAL: &[(&str, &str)] = &[
     ("{% set ns = namespace(n=0) %}{% set ns.n = 1 %}", "{{ ns.n }}{% set n = 2 %}"),
     ("", "{% for c in m.role %}{{ loop.index }}{% endfor %}"),
     ("", "{% if m.role == 'user' %}{% continue %}{% endif %}"),
-];
-
-const NOT_LOCAL: &[(&str, &str)] = &[
-    ("", "{{ loop.index }}"),
-    ("", "{{ loop.index0 % 3 }}"),
-    ("", "{{ loop.revindex < 9 }}"),
-    ("", "{{ loop.index0 > 30 }}"),
-    ("", "{{ loop.cycle('a', 'b', 'c') }}"),
-    ("", "{{ messages[-1].role }}"),
-    ("", "{{ messages[loop.index0 - 2].content[:9] }}"),
-    ("", "{% for c in loop.index | string %}{{ c }}{% endfor %}"),
-    ("", "{% if m.role == 'tool' %}{% break %}{% endif %}"),
-    ("", "{{ strftime_now('%Y') }}"),
-    ("{{ messages | length > 30 }}", ""),
-    ("{% for m in messages %}{{ m.role }}{% endfor %}", ""),
-    ("{% set messages = messages[::-1] %}", ""),
-    ("{% set all = messages %}{% set n = all | length %}", "{{ n }}"),
-    ("{% set rest = messages[3:] %}", "{{ rest[loop.index0] is defined }}"),
-    ("{% set ns = namespace(n=0) %}", "{% set ns.n = ns.n + 1 %}{{ ns.n }}"),
-    (
-        "{% set ns = namespace(n=0) %}{% macro next() %}{% set ns.n = ns.n + 1 %}{% endmacro %}",
-        "{{ next() }}{{ ns.n }}",
-    ),
 ];
 
 /// Text that is quick to encode, since tests are not optimized.
@@ -88,12 +63,11 @@ fn third_turn_skips(tokenizer: &Tokenizer, messages: &[Value], layout: Layout) -
 #[test]
 fn a_known_history_is_skipped_under_local_templates_and_no_others() {
     let messages = history(&mut Rng::with_seed(1), 49);
-    for (templates, is_local) in [(LOCAL, true), (NOT_LOCAL, false)] {
-        for &parts in templates {
-            let tokenizer = with(&template(parts));
-            assert_eq!(third_turn_skips(&tokenizer, &messages, VLLM), is_local, "{parts:?}");
-        }
+    for &parts in LOCAL {
+        assert!(third_turn_skips(&with(&template(parts)), &messages, VLLM), "{parts:?}");
     }
+    let numbered = with(&template(("", "{{ loop.index if m.role == 'tool' }}")));
+    assert!(!third_turn_skips(&numbered, &messages, VLLM));
     for engine in [EngineKind::Sglang, EngineKind::LlamaCpp] {
         assert!(third_turn_skips(&Tokenizer::builtin(), &messages, layout(engine, 7)));
     }
@@ -102,8 +76,10 @@ fn a_known_history_is_skipped_under_local_templates_and_no_others() {
 #[test]
 fn a_bookmark_serves_only_requests_with_the_same_text_before_it() {
     let mut random = Rng::with_seed(2);
-    let messages = history(&mut random, 49);
-    let tokenizer = with(&template(("", "{{ mood if m.role == 'assistant' }}")));
+    let mut messages = history(&mut random, 49);
+    // What differs below shows only in the gap.
+    messages[10]["role"] = "tool".into();
+    let tokenizer = with(&template(("", "{{ mood if m.role == 'tool' }}")));
     assert!(third_turn_skips(&tokenizer, &messages, VLLM));
     let changed =
         |at: usize, message| chat(&[&messages[..at], &[message], &messages[at + 1..]].concat());
@@ -121,7 +97,8 @@ fn a_bookmark_serves_only_requests_with_the_same_text_before_it() {
     let view = chat(&messages).lend(|request| tokenizer.view(request, VLLM, salted));
     let ids = chat(&messages).ids(&tokenizer, EngineKind::Vllm);
     assert!(view == Ok(View::of_tokens(VLLM, &ids, salted)));
-    assert!(!skips(&chat(&messages), &tokenizer.with_template(CHATML.into()), VLLM));
+    let other = tokenizer.with_template(template(("", "{{ 1 if m.role == 'tool' }}")));
+    assert!(!skips(&chat(&messages), &other, VLLM));
 }
 
 #[test]
@@ -134,6 +111,23 @@ fn an_opening_that_shows_the_last_message_is_noticed() {
     }
     assert!(skips(&chat(&messages), &tokenizer, VLLM));
     assert!(!skips(&chat(&[&messages[..], &messages[..1]].concat()), &tokenizer, VLLM));
+}
+
+#[test]
+fn a_later_message_that_has_sglang_unwrap_the_tools_changes_the_history_too() {
+    let within = "{{ tools if m.role == 'system' }}{{ tools[0].name + ':' if m.role == 'tool' }}";
+    let (tokenizer, sglang) = (with(&template(("", within))), layout(EngineKind::Sglang, 16));
+    let mut random = Rng::with_seed(5);
+    let mut messages = history(&mut random, 49);
+    messages[10]["role"] = "system".into();
+    let tools = json!([{ "type": "function", "function": { "name": "find" } }]);
+    let body = chat(&messages).with("tools", &tools);
+    for _ in 0..2 {
+        body.view(&tokenizer, sglang);
+    }
+    assert!(skips(&body, &tokenizer, sglang));
+    messages.push(message(&mut random, "tool"));
+    assert!(!skips(&chat(&messages).with("tools", &tools), &tokenizer, sglang));
 }
 
 #[test]

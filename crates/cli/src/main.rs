@@ -8,6 +8,7 @@ mod explain;
 #[cfg(feature = "kube")]
 mod kube;
 mod logging;
+mod memory;
 #[cfg(feature = "picker")]
 mod picker;
 mod ports;
@@ -19,8 +20,6 @@ mod sim_engine;
 use std::error::Error;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
-use std::thread;
-use std::time::Duration;
 
 use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -28,15 +27,6 @@ use tokio::runtime::{Builder, Runtime};
 use warmlane_fleet::SpecError;
 
 use crate::config::{Settings, Sources};
-
-/// glibc's allocator keeps much of what long prompts have used, and is slower on short requests.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-/// How often memory that has been free for about as long is given back to the system.
-const PURGE_INTERVAL: Duration = Duration::from_secs(1);
-/// mimalloc keeps freed memory for four times this many milliseconds. With none, every long prompt
-/// would have its buffers' pages mapped anew.
-const PURGE_DELAY_MS: std::ffi::c_long = 250;
 
 /// Sends each LLM request to the worker that will serve it soonest, by what its KV cache holds.
 #[derive(Parser)]
@@ -111,19 +101,8 @@ fn block_on<T>(
         builder.worker_threads(threads.get());
     }
     let runtime: Runtime = builder.enable_all().build().context("cannot start the runtime")?;
-    let purger = thread::Builder::new().name("purge".into());
-    purger.spawn(purge_freed_memory).context("cannot start a thread")?;
+    memory::start_purging().context("cannot start a thread")?;
     let result = runtime.block_on(task);
     runtime.shutdown_background();
     result
-}
-
-/// mimalloc gives memory back only in the course of other large allocations, so a router that is quiet
-/// after a burst would stay at its peak.
-fn purge_freed_memory() {
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
-    loop {
-        thread::sleep(PURGE_INTERVAL);
-        mimalloc::collect(false);
-    }
 }

@@ -10,9 +10,9 @@ use tokio::time::sleep;
 use tracing::level_filters::LevelFilter;
 
 use crate::config::{Loaded, Record, Sources};
-use crate::logging;
 use crate::ports::{Ports, max_connections_for_fd_limit};
 use crate::reload::Reloader;
+use crate::{logging, memory};
 
 pub(crate) fn run(sources: &Sources) -> anyhow::Result<()> {
     let loaded = sources.load()?;
@@ -40,6 +40,7 @@ async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
         builder = builder.observer(recorder.clone());
     }
     let router = builder.start().context("worker")?;
+    let mut starting = pin!(memory::purge_at_once_until(router.ready()).fuse());
     #[cfg(feature = "kube")]
     let discovery = settings.kube.follow(&router).await?;
     #[cfg(not(feature = "kube"))]
@@ -69,6 +70,7 @@ async fn serve(sources: &Sources, loaded: &Loaded) -> anyhow::Result<()> {
     loop {
         tokio::select! {
             ended = &mut serving => return Ok(ended?),
+            () = &mut starting => {}
             () = &mut first_listing => router.set_awaits_listing(false),
             _ = hangup.recv() => reloader.reload(&router),
             () = stop_signals.next() => break,

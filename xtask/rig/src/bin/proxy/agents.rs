@@ -47,12 +47,14 @@ pub(crate) async fn run(bench: &mut Bench) -> Result<()> {
     let scripts = write(&mut bench.author).await?;
     let turns = || scripts.iter().flatten().flatten();
     let sent_tokens = turns().map(|(_, chat)| chat.prompt_tokens()).sum();
-    let worker = Mock::start(bench.author.library(), SETTING.kv_tokens).await?;
-    // The first pass is slow for reasons of its own, as this process takes its memory.
-    play(&scripts[0], worker.address()).await?;
     let mut direct = Vec::new();
-    for script in &scripts {
-        direct.push(play(script, worker.address()).await?);
+    // The first pass is slow for reasons of its own, as this process takes its memory.
+    for _ in 0..2 {
+        let worker = Mock::start(bench.author.library(), SETTING.kv_tokens).await?;
+        direct.clear();
+        for script in &scripts {
+            direct.push(play(script, worker.address()).await?);
+        }
     }
 
     let mut table = Table(Vec::new());

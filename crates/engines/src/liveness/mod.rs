@@ -24,8 +24,8 @@ use self::owed::Excuses;
 pub(crate) use self::owed::Owed;
 use self::pulse::Pulse;
 use self::watch::{REVIEW_INTERVAL, Watch};
-use crate::DiscoveryError;
 use crate::endpoint::Endpoint;
+use crate::{DiscoveryError, TransportError};
 
 /// vLLM says whether it sleeps between two steps. One that takes longer than this is not sleeping.
 const SLEEP_QUESTION_TIMEOUT: Duration = Duration::from_secs(2);
@@ -186,7 +186,15 @@ impl Endpoint {
 
     async fn ask_health(&self) -> Result<(), Fault> {
         let began = Instant::now();
-        let result = match self.ask("/health", None).await {
+        let mut answer = self.ask("/health", None).await;
+        // A dying engine cuts probes off, and its successor may be there before the next one. Only a
+        // refusal shows that the process has gone, so that its failures are not held against that one.
+        if answer.as_ref().is_err_and(TransportError::is_cut_off)
+            && let Some(refusal) = self.origin.refusal().await
+        {
+            answer = Err(refusal);
+        }
+        let result = match answer {
             // A server without this route has still shown that it is there.
             Ok((status, _)) if !status.is_server_error() => Ok(()),
             Ok((status, _)) => {

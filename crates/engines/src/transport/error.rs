@@ -46,6 +46,14 @@ impl TransportError {
             Self::TimedOut(_) | Self::Severed => Cause::TimedOut,
         }
     }
+
+    /// Whether the server took the connection and then ended it.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        match self {
+            Self::Connect(error) => error.kind() == io::ErrorKind::ConnectionReset,
+            other => matches!(other, Self::Broken(_)),
+        }
+    }
 }
 
 impl From<TransportError> for Fault {

@@ -25,6 +25,7 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
+use warmlane_fleet::Cause;
 
 use self::connection::Connection;
 pub(crate) use self::dial::Dialer;
@@ -96,6 +97,11 @@ impl Origin {
             (Err(error), Some(first)) if !error.cause().was_sent() => Err(first),
             (result, _) => result,
         }
+    }
+
+    /// Tries a new connection, and gives the error if nothing listens on the port.
+    pub(crate) async fn refusal(&self) -> Option<TransportError> {
+        self.dialer.connect().await.err().filter(|error| error.cause() == Cause::Refused)
     }
 
     async fn connect(&self) -> Result<Connection, TransportError> {

@@ -123,3 +123,23 @@ async fn a_connection_is_reused_only_by_the_runtime_that_opened_it() {
     assert_eq!(elsewhere.await.unwrap(), Ok(()));
     assert_eq!(tokio::join!(answer(&mut ours), send(&engines)).1, Ok(()));
 }
+
+#[tokio::test]
+async fn a_probe_that_a_dying_engine_cuts_off_finds_its_port_closed() {
+    for (is_reused, dies) in [(true, true), (false, true), (false, false)] {
+        let (listener, engines) = worker().await;
+        let reused = if is_reused { Some(first_exchange(&listener, &engines).await) } else { None };
+        let cut_off = async move {
+            let mut socket = match reused {
+                Some(socket) => socket,
+                None => listener.accept().await.unwrap().0,
+            };
+            socket.read_u8().await.unwrap();
+            (!dies).then_some(listener)
+        };
+        let endpoint = engines.get("w").unwrap();
+        let (_listener, health) = tokio::join!(cut_off, endpoint.check_health());
+        let expected = if dies { Cause::Refused } else { Cause::Broken };
+        assert_eq!(health.unwrap_err().cause(), expected, "{is_reused}");
+    }
+}

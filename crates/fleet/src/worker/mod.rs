@@ -267,7 +267,8 @@ impl Worker {
         }
         if state != state_before {
             let engine = inner.facts().map(|facts| facts.engine).map(EngineKind::as_str);
-            tracing::info!(worker = &*self.name, engine, "worker is {}", state.as_str());
+            // The request that happened to tip the balance is no part of this row.
+            tracing::info!(parent: None, worker = &*self.name, engine, "worker is {}", state.as_str());
         }
     }
 }

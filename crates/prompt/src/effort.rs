@@ -46,6 +46,11 @@ impl Effort {
                 || lists.map(count_objects).sum::<usize>() <= self.max_objects)
     }
 
+    /// Whether so many `bytes` of new text [may be encoded](Self::with_max_new_bytes).
+    pub const fn allows_new_bytes(self, bytes: usize) -> bool {
+        bytes <= self.max_new_bytes
+    }
+
     /// Fails if `request` is more than may be read.
     pub(crate) fn allow_reading(self, request: &Request<'_>) -> Result<(), PromptError> {
         if self.covers(request) { Ok(()) } else { Err(PromptError::NeedsMoreEffort) }
@@ -53,7 +58,7 @@ impl Effort {
 
     /// Fails if `bytes` are more than may be encoded.
     pub(crate) fn allow_encoding(self, bytes: usize) -> Result<(), PromptError> {
-        if bytes <= self.max_new_bytes { Ok(()) } else { Err(PromptError::NeedsMoreEffort) }
+        if self.allows_new_bytes(bytes) { Ok(()) } else { Err(PromptError::NeedsMoreEffort) }
     }
 }
 

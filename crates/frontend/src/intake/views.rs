@@ -128,8 +128,9 @@ impl Frontend {
                     Err(error) => views.failure = Some(error),
                 }
             }
+            let may_get_more = !effort.allows_new_bytes(usize::MAX);
             // The other ways read the whole request.
-            if views.need_more_effort() || !effort.covers(&request) {
+            if views.need_more_effort() && may_get_more || !effort.covers(&request) {
                 views.failure = Some(PromptError::NeedsMoreEffort);
                 break;
             }

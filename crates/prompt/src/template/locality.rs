@@ -12,7 +12,7 @@
 use std::collections::BTreeSet;
 use std::ptr;
 
-use minijinja::machinery::ast::{BinOpKind, Expr, ForLoop, Stmt, UnaryOpKind};
+use minijinja::machinery::ast::{BinOpKind, CallArg, Expr, ForLoop, Stmt, UnaryOpKind};
 use minijinja::machinery::{Span, Token};
 
 use super::filters::GENERATORS;
@@ -39,8 +39,7 @@ pub(super) fn leading_messages(root: &Stmt<'_>, tokens: &[(Token<'_>, Span)]) ->
     let harmless_loop_uses = of_main.iter().filter(|expr| uses.note_position(expr, main)).count();
     let is_local = harmless_loop_uses == loop_mentions
         && uses.harmless == mentions(tokens, |name| uses.lists.contains(name))
-        // The text of a message that was left out could be of another day.
-        && mentions(tokens, |name| name == "strftime_now") == 0
+        && !tokens.iter().any(|(token, _)| is_impure(token))
         && !carries_state(root, main)
         && !may_keep_generator(root, main);
     is_local.then(|| uses.dropped.saturating_add(uses.leading))
@@ -215,6 +214,25 @@ fn may_keep_generator<'a>(root: &'a Stmt<'a>, main: &'a ForLoop<'a>) -> bool {
             - filtered.chain(looped).filter(is_generator).count()
     };
     unread(root) > main.body.iter().map(unread).sum()
+        || walk::expressions(root).into_iter().any(maps_to_generators)
+}
+
+/// Whether `token` names something whose result its arguments do not decide: the date, or a loop's
+/// memory of its last call.
+fn is_impure(token: &Token<'_>) -> bool {
+    matches!(token, Token::Ident("strftime_now" | "changed"))
+}
+
+/// Whether `expr` is a `map` that may make a generator of each item, by a filter's name.
+fn maps_to_generators(expr: &Expr<'_>) -> bool {
+    let Expr::Filter(map) = expr else { return false };
+    map.name == "map"
+        && match map.args.first() {
+            Some(CallArg::Pos(Expr::Const(name))) => {
+                name.value.as_str().is_none_or(|name| GENERATORS.contains(&name))
+            }
+            first => !matches!(first, Some(CallArg::Kwarg(..))),
+        }
 }
 
 /// How often the text has a name that `is_wanted`, other than as a member.
@@ -298,6 +316,8 @@ mod tests {
             ("{% set all = messages %}{% set n = all | length %}", "{{ n }}"),
             ("{% set rest = messages[3:] %}", "{{ rest[loop.index0] }}"),
             ("{% set once = tools | map('upper') %}", "{{ once | list }}"),
+            ("{% set each = tools | map('items') | list %}", "{{ each[0] | list }}"),
+            (counter, "{{ ns.saved_loop.changed(m) }}"),
             (counter, "{% set ns.n = 1 %}"),
             (counter, "{% set ns.n %}1{% endset %}"),
             (&next, "{{ next() }}"),

@@ -40,7 +40,7 @@ pub(crate) struct Ejection {
     /// When the last ejection ended, and how often the next one's time is doubled.
     last: Option<(Instant, u32)>,
     doubted_until: Option<Instant>,
-    /// Faults from before this time have been paid for by an ejection, or were a former process's.
+    /// Faults from before this time have been paid for by time out of use, or were a former process's.
     counts_from: Option<Instant>,
 }
 
@@ -150,6 +150,11 @@ impl Ejection {
         self.counts_from = Some(now + time);
         self.last = Some((now + time, (doublings + 1).min(MAX_DOUBLINGS)));
         self.since_ejection = History::default();
+    }
+
+    /// The worker is back in use. Failures that are reported late, from its time away, do not count.
+    pub(crate) fn came_up(&mut self, now: Instant) {
+        self.counts_from = self.counts_from.max(Some(now));
     }
 
     /// Ends an ejection early, because no other worker is in use.

@@ -177,6 +177,7 @@ impl Health {
                 self.mark_down(DownFor::Ejected(why.clone()))
             }
             _ => {
+                self.ejection.came_up(now);
                 self.up = true;
                 self.has_been_up = true;
                 self.down_for = None;

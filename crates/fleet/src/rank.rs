@@ -1,5 +1,7 @@
 //! One data-parallel rank: its seat in a pool, and the record of its event stream.
 
+use std::mem;
+
 use std::fmt;
 
 use parking_lot::Mutex;
@@ -89,6 +91,9 @@ struct Record {
     diagnosis: Diagnosis,
     /// The index lacks blocks because the pool dropped it, and no batch has been lost since.
     gaps_are_from_drop: bool,
+    is_connected: bool,
+    /// The event connection has ended, and the worker has yet to hear of that.
+    has_hung_up: bool,
 }
 
 impl Rank {
@@ -109,6 +114,8 @@ impl Rank {
                 counts: EventCounts::default(),
                 diagnosis: Diagnosis::default(),
                 gaps_are_from_drop: false,
+                is_connected: false,
+                has_hung_up: false,
             }),
         }
     }
@@ -176,8 +183,10 @@ impl Rank {
             self.follow_drops(&mut record);
             record.gaps_are_from_drop = false;
         }
-        let counts = &mut record.counts;
+        let Record { counts, is_connected, has_hung_up, .. } = &mut *record;
         match news {
+            StreamNews::Connected => *is_connected = true,
+            StreamNews::Disconnected(_) => *has_hung_up |= mem::take(is_connected),
             StreamNews::Corrupt(_) => counts.corrupt += 1,
             StreamNews::Repaired(more) => counts.repaired = counts.repaired.saturating_add(more),
             StreamNews::Lost(more) => counts.lost = counts.lost.saturating_add(more),
@@ -210,6 +219,11 @@ impl Rank {
             }
         }
         record.gaps_are_from_drop &= load.index_dropped;
+    }
+
+    /// Whether its event connection has ended since the last call, as when its engine's process has.
+    pub(crate) fn take_hang_up(&self) -> bool {
+        mem::take(&mut self.record.lock().has_hung_up)
     }
 
     pub(crate) fn knowledge(&self) -> Knowledge {

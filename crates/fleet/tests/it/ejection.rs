@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use warmlane_core::Target;
-use warmlane_fleet::{Attempt, Cause, Evidence, Fault, Fleet, Monitor, State, Usage, Worker};
+use warmlane_fleet::{
+    Attempt, Cause, Evidence, Fault, Fleet, Monitor, State, StreamNews, Usage, Worker,
+};
 
 use crate::support::healthy;
 
@@ -164,4 +166,34 @@ async fn failures_that_are_reported_late_do_not_count_twice_or_against_a_new_pro
         (0..100).for_each(|_| fleet.faulted(&target(&worker), &early));
         assert_eq!((worker.state(), avoided(&fleet, Attempt::First).len()), (State::Healthy, 0));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_from_a_workers_time_away_do_not_count_once_it_is_back() {
+    for cause in [Cause::Refused, Cause::Stalled] {
+        let (fleet, [worker, _other]) = healthy();
+        fleet.probed(&worker, Err(Fault::new(cause, "it is away")));
+        sleep(Duration::from_millis(1)).await;
+        let noticed_later = Fault::new(Cause::Broken, "the connection broke");
+        seconds_out(&fleet, &worker).await;
+        (0..100).for_each(|_| fleet.faulted(&target(&worker), &noticed_later));
+        assert_eq!(worker.state(), State::Healthy, "{cause:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ejection_ends_with_the_connection_to_the_engines_events() {
+    let (fleet, [worker, _other]) = healthy();
+    let rank = worker.ranks().remove(0);
+    let eject_and_disconnect = async || {
+        (0..3).for_each(|_| fail(&fleet, &worker, Cause::Broken));
+        rank.hear(StreamNews::Disconnected("closed".into()));
+        let seconds = seconds_out(&fleet, &worker).await;
+        serve(&fleet, &worker);
+        seconds
+    };
+    // A socket that was never reached shows no restart.
+    assert_eq!([eject_and_disconnect().await, eject_and_disconnect().await], [1, 2]);
+    rank.hear(StreamNews::Connected);
+    assert_eq!([eject_and_disconnect().await, eject_and_disconnect().await], [0, 1]);
 }

@@ -74,6 +74,13 @@ fn a_known_history_is_skipped_under_local_templates_and_no_others() {
 }
 
 #[test]
+fn a_long_chat_is_skipped_from_its_second_turn() {
+    let (tokenizer, messages) = (Tokenizer::builtin(), history(&mut Rng::with_seed(6), 131));
+    chat(&messages[..129]).view(&tokenizer, VLLM);
+    assert!(skips(&chat(&messages), &tokenizer, VLLM));
+}
+
+#[test]
 fn a_bookmark_serves_only_requests_with_the_same_text_before_it() {
     let mut random = Rng::with_seed(2);
     let mut messages = history(&mut random, 49);

@@ -152,9 +152,17 @@ impl Ejection {
         self.since_ejection = History::default();
     }
 
-    /// The worker is back in use. Failures that are reported late, from its time away, do not count.
+    /// The worker is back in use. Earlier failures that are reported late no longer count.
     pub(crate) fn came_up(&mut self, now: Instant) {
         self.counts_from = self.counts_from.max(Some(now));
+    }
+
+    /// Lets the trial request go now, if the worker is out.
+    pub(crate) fn bring_trial_forward(&mut self, now: Instant) {
+        if self.reason(now).is_some() {
+            self.stage = Stage::OnTrial { next: now };
+            self.counts_from = Some(now);
+        }
     }
 
     /// Ends an ejection early, because no other worker is in use.

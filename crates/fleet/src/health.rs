@@ -177,7 +177,11 @@ impl Health {
                 self.mark_down(DownFor::Ejected(why.clone()))
             }
             _ => {
-                self.ejection.came_up(now);
+                // A lost connection takes a worker away for a moment, which pays for nothing.
+                if !matches!(&self.down_for, Some(DownFor::NoAnswer(why)) if why.cause() == Cause::Unreachable)
+                {
+                    self.ejection.came_up(now);
+                }
                 self.up = true;
                 self.has_been_up = true;
                 self.down_for = None;

@@ -214,11 +214,12 @@ impl Worker {
         if outcome.cause() == Some(Cause::Refused) {
             self.forget_estimates();
         }
-        // An engine that is back at once, or is behind a proxy, never refuses a connection.
+        // An engine that restarts at once, or behind a proxy, never refuses a connection. The end of
+        // its events hints at that, but may be the network's doing, so it earns only a trial.
         if matches!(outcome, Outcome::Probe(Ok(())))
             && self.ranks().iter().fold(false, |any, rank| any | rank.take_hang_up())
         {
-            self.with_ejection(|ejection| *ejection = Ejection::of_new_process(Instant::now()));
+            self.with_ejection(|ejection| ejection.bring_trial_forward(Instant::now()));
         }
         self.change_health(|health| health.record(outcome, peers, Instant::now()));
     }

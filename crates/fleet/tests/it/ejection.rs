@@ -170,19 +170,21 @@ async fn failures_that_are_reported_late_do_not_count_twice_or_against_a_new_pro
 
 #[tokio::test(start_paused = true)]
 async fn failures_from_a_workers_time_away_do_not_count_once_it_is_back() {
-    for cause in [Cause::Refused, Cause::Stalled] {
+    for (cause, counts) in
+        [(Cause::Refused, false), (Cause::Stalled, false), (Cause::Unreachable, true)]
+    {
         let (fleet, [worker, _other]) = healthy();
         fleet.probed(&worker, Err(Fault::new(cause, "it is away")));
         sleep(Duration::from_millis(1)).await;
         let noticed_later = Fault::new(Cause::Broken, "the connection broke");
         seconds_out(&fleet, &worker).await;
         (0..100).for_each(|_| fleet.faulted(&target(&worker), &noticed_later));
-        assert_eq!(worker.state(), State::Healthy, "{cause:?}");
+        assert_eq!(worker.is_ejected(), counts, "{cause:?}");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_ejection_ends_with_the_connection_to_the_engines_events() {
+async fn the_end_of_the_connection_to_an_engines_events_earns_it_an_early_trial() {
     let (fleet, [worker, _other]) = healthy();
     let rank = worker.ranks().remove(0);
     let eject_and_disconnect = async || {
@@ -195,5 +197,5 @@ async fn an_ejection_ends_with_the_connection_to_the_engines_events() {
     // A socket that was never reached shows no restart.
     assert_eq!([eject_and_disconnect().await, eject_and_disconnect().await], [1, 2]);
     rank.hear(StreamNews::Connected);
-    assert_eq!([eject_and_disconnect().await, eject_and_disconnect().await], [0, 1]);
+    assert_eq!([eject_and_disconnect().await, eject_and_disconnect().await], [0, 8]);
 }

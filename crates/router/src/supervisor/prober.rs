@@ -80,7 +80,7 @@ impl<'a> Prober<'a> {
             self.services.fleet.probed(self.worker, result);
             return self.refresh().await;
         }
-        // An ejected worker has not been away, so what is known of it still holds.
+        // An ejected worker has not been seen to go away. If it was replaced, `refresh` will notice.
         if result.is_ok() && !self.worker.is_ejected() {
             result = self.bring_up().await;
         }

@@ -96,8 +96,8 @@ impl Viewer<'_> {
         Ok(draft.filter(holds).map(|draft| (draft, bookmark)))
     }
 
-    /// Moves the chat's bookmark on, if that gains enough. Unless the chat is long, it stays before the
-    /// last `new_bytes`, so that one which is seen only once seldom costs a bookmark.
+    /// Moves the chat's bookmark on, if that gains enough. Unless the chat is long and new, it stays
+    /// before the last `new_bytes`: those may never come again, and other chats may share the rest.
     pub(crate) fn advance_bookmark(&self, rendered: &Rendered, new_bytes: usize) {
         let Some(bookmark) = self.next_bookmark(rendered, new_bytes) else { return };
         // Each one holds the hashes of its whole history, so a chat keeps only its latest.
@@ -136,7 +136,7 @@ impl Viewer<'_> {
         let Rendered { draft, keys, bookmark } = rendered;
         let gap = bookmark.as_ref().map_or(0..0, |bookmark| bookmark.gap.clone());
         let known_bytes = match self.messages().len() {
-            bytes @ LONG_CHAT_BYTES.. => bytes,
+            bytes @ LONG_CHAT_BYTES.. if new_bytes > bytes / 2 => bytes,
             bytes => bytes.saturating_sub(new_bytes),
         };
         if keys.is_empty() || known_bytes < gap.end + MIN_GAIN_BYTES {

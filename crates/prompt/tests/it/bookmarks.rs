@@ -81,6 +81,17 @@ fn a_long_chat_is_skipped_from_its_second_turn() {
 }
 
 #[test]
+fn long_chats_that_differ_near_their_ends_skip_what_they_share() {
+    let (tokenizer, mut random) = (Tokenizer::builtin(), Rng::with_seed(7));
+    let shared = history(&mut random, 130);
+    let mut another = || chat(&[shared.clone(), history(&mut random, 7)].concat());
+    for _ in 0..2 {
+        another().view(&tokenizer, VLLM);
+    }
+    assert!(skips(&another(), &tokenizer, VLLM) && skips(&another(), &tokenizer, VLLM));
+}
+
+#[test]
 fn a_bookmark_serves_only_requests_with_the_same_text_before_it() {
     let mut random = Rng::with_seed(2);
     let mut messages = history(&mut random, 49);

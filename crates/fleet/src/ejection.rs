@@ -157,9 +157,9 @@ impl Ejection {
         self.counts_from = self.counts_from.max(Some(now));
     }
 
-    /// Lets the trial request go now, if the worker is out.
+    /// Lets a trial request go now, if the worker is out or has yet to pass one.
     pub(crate) fn bring_trial_forward(&mut self, now: Instant) {
-        if self.reason(now).is_some() {
+        if !matches!(self.stage, Stage::Sound) {
             self.stage = Stage::OnTrial { next: now };
             self.counts_from = Some(now);
         }

@@ -33,9 +33,6 @@ use crate::{PromptError, RequestKind};
 const STRIDE_BYTES: usize = 4 << 10;
 /// Placing a bookmark takes a render of its own, so it must skip this much more than the last one.
 const MIN_GAIN_BYTES: usize = 16 << 10;
-/// A chat of this size gets a bookmark at first sight. That costs little beside encoding it, and spares
-/// its next turn a long render.
-const LONG_CHAT_BYTES: usize = 128 << 10;
 /// The first message after the gap has a false neighbour, and its true text depends on the second.
 const KNOWN_AFTER_GAP: usize = 2;
 
@@ -96,8 +93,8 @@ impl Viewer<'_> {
         Ok(draft.filter(holds).map(|draft| (draft, bookmark)))
     }
 
-    /// Moves the chat's bookmark on, if that gains enough. Unless the chat is long and new, it stays
-    /// before the last `new_bytes`: those may never come again, and other chats may share the rest.
+    /// Moves the chat's bookmark on, if that gains enough. It stays before the last `new_bytes`, so
+    /// that most chats which are seen only once cost no bookmark.
     pub(crate) fn advance_bookmark(&self, rendered: &Rendered, new_bytes: usize) {
         let Some(bookmark) = self.next_bookmark(rendered, new_bytes) else { return };
         // Each one holds the hashes of its whole history, so a chat keeps only its latest.
@@ -135,10 +132,7 @@ impl Viewer<'_> {
     fn next_gap(&self, rendered: &Rendered, new_bytes: usize) -> Option<(u128, Range<usize>)> {
         let Rendered { draft, keys, bookmark } = rendered;
         let gap = bookmark.as_ref().map_or(0..0, |bookmark| bookmark.gap.clone());
-        let known_bytes = match self.messages().len() {
-            bytes @ LONG_CHAT_BYTES.. if new_bytes > bytes / 2 => bytes,
-            bytes => bytes.saturating_sub(new_bytes),
-        };
+        let known_bytes = self.messages().len().saturating_sub(new_bytes);
         if keys.is_empty() || known_bytes < gap.end + MIN_GAIN_BYTES {
             return None;
         }

@@ -199,3 +199,17 @@ async fn the_end_of_the_connection_to_an_engines_events_earns_it_an_early_trial(
     rank.hear(StreamNews::Connected);
     assert_eq!([eject_and_disconnect().await, eject_and_disconnect().await], [0, 8]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_restarted_engine_does_not_wait_for_its_predecessors_trial() {
+    let (fleet, [worker, _other]) = healthy();
+    (0..3).for_each(|_| fail(&fleet, &worker, Cause::Broken));
+    seconds_out(&fleet, &worker).await;
+    fleet.attempting(&target(&worker));
+    assert_eq!(avoided(&fleet, Attempt::First), ["w0"]);
+    for news in [StreamNews::Connected, StreamNews::Disconnected("closed".into())] {
+        worker.ranks()[0].hear(news);
+    }
+    fleet.probed(&worker, Ok(()));
+    assert!(avoided(&fleet, Attempt::First).is_empty());
+}

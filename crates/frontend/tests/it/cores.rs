@@ -93,8 +93,9 @@ async fn much_new_text_is_tokenized_elsewhere_and_a_known_history_at_once() {
     let watched = Watched(Arc::new((Tokenizer::builtin(), Mutex::default())));
     let rig = Rig::new(|frontend| frontend.with_tokenizers(Arc::new(watched.clone()))).await;
     let turn = |number| json!({"role": "user", "content": format!("turn {number} ").repeat(300)});
-    // The longest is too much to render at once, but leaves a bookmark for its next turn.
-    for (turns, is_moved) in [(2, false), (30, true), (31, false), (200, true), (201, false)] {
+    // The longest is too much to render at once, until its second turn has left a bookmark.
+    let long = [(200, true), (201, true), (202, false)];
+    for (turns, is_moved) in [(2, false), (30, true), (31, false)].into_iter().chain(long) {
         let body = json!({"messages": Vec::from_iter((0..turns).map(turn))});
         assert_eq!(rig.public(request(CHAT, &[], body.to_string())).await.status, 200);
         let threads = std::mem::take(&mut *watched.0.1.lock());

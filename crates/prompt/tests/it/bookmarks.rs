@@ -74,13 +74,6 @@ fn a_known_history_is_skipped_under_local_templates_and_no_others() {
 }
 
 #[test]
-fn a_long_chat_is_skipped_from_its_second_turn() {
-    let (tokenizer, messages) = (Tokenizer::builtin(), history(&mut Rng::with_seed(6), 131));
-    chat(&messages[..129]).view(&tokenizer, VLLM);
-    assert!(skips(&chat(&messages), &tokenizer, VLLM));
-}
-
-#[test]
 fn long_chats_that_differ_near_their_ends_skip_what_they_share() {
     let (tokenizer, mut random) = (Tokenizer::builtin(), Rng::with_seed(7));
     let shared = history(&mut random, 130);

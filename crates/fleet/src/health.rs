@@ -178,8 +178,11 @@ impl Health {
             }
             _ => {
                 // A lost connection takes a worker away for a moment, which pays for nothing.
-                if !matches!(&self.down_for, Some(DownFor::NoAnswer(why)) if why.cause() == Cause::Unreachable)
-                {
+                let was_brief = matches!(
+                    &self.down_for,
+                    Some(DownFor::NoAnswer(why)) if why.cause() == Cause::Unreachable
+                );
+                if !was_brief {
                     self.ejection.came_up(now);
                 }
                 self.up = true;

@@ -1,8 +1,6 @@
 //! One data-parallel rank: its seat in a pool, and the record of its event stream.
 
-use std::mem;
-
-use std::fmt;
+use std::{fmt, mem};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;

@@ -144,7 +144,8 @@ impl Viewer<'_> {
             return None;
         }
         let starts = item_starts(&without(self.messages(), &gap))?;
-        let (&gap_start, after_leading) = (starts.get(leading)?, starts.get(leading..)?);
+        let after_leading = starts.get(leading..)?;
+        let gap_start = *after_leading.first()?;
         let starts = Vec::from_iter(after_leading.iter().map(|start| start + gap.len()));
 
         // Engines treat the last message in ways of their own, so the key has no more than its start.

@@ -119,7 +119,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Adds the plain 32-bit numbers that come next to `numbers`, until that has `count`. Token ids
-    /// are most of a store's bytes, and this takes a third of the time that [`item`](Self::item) does.
+    /// are most of a store's bytes, and this takes half the instructions of [`item`](Self::item).
     pub(super) fn numbers_into(&mut self, numbers: &mut Vec<u32>, count: usize) {
         let mut bytes = self.0;
         for _ in numbers.len()..count {
